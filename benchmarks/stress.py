@@ -53,6 +53,11 @@ class Meter:
         steps = [step for step in self._energy if start <= step[0] <= end]
         return linear_regression(*zip(*steps, strict=True)).slope
 
+    def reached(self, watts, start):
+        """When the first 0.3 s at this power began, from ``start`` on."""
+        times = [when for when, _ in self._energy[:-5] if when >= start]
+        return next((when for when in times if self.watts(when, when + 0.35) >= watts), math.nan)
+
     def busy(self, start, end):
         return fmean(percent for when, percent in self._busy if start <= when <= end)
 
@@ -63,7 +68,7 @@ class NoMeter:
     def watts(self, start, end):
         return math.nan
 
-    busy = watts
+    busy = reached = watts
 
 
 class Benchmark:
@@ -145,11 +150,16 @@ class Benchmark:
         return self._burnt[flags]
 
     def power(self):
+        launched = time.monotonic()
         result, began = self.stress(self.seconds + 1)
         watts = self.meter.watts(began + WARM_UP_SECONDS, began + self.seconds)
         share = watts / self.meter.limit
         text = f"default load ({result['dtype']}): {watts:.1f} W"
         self.check(share >= 0.98, f"2. {text}, {share:.1%} of the limit")
+        full = self.meter.reached(0.9 * watts, launched) - launched
+        print(
+            f"       the load began after {began - launched:.2f} s; 90% of its power {full:.2f} s"
+        )
         if self.options.gpu_burn:
             theirs = self.gpu_burn("-tc")[1]
             self.check(watts >= theirs, f"2. {text}, gpu-burn -tc {theirs:.1f} W")
