@@ -22,6 +22,9 @@ def main() -> None:
 
     plan = json.loads(sys.argv[1])
     channel = importlib.import_module(PACKAGE + ".channel").open_to_parent()
+    # The probe must start with nothing on any card.
+    if plan["task"] != "probe" and not plan["simulated"]:
+        importlib.import_module(PACKAGE + ".context").make_early()
     stage = "import"
     try:
         gc.disable()  # Importing torch makes a great many objects, and no garbage to speak of.
