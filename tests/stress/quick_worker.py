@@ -1,10 +1,12 @@
 """Speaks as a sound worker does, without torch, for tests of what the parent makes of a node.
 
 QUICK_WORKER_PEER is what becomes of the copy from the second GPU to the third.
+QUICK_WORKER_BAD_UPLOAD is the turn, from 1, in which the copy from the host is wrong.
 QUICK_WORKER_SUSPENDED is the seconds for which the job stood still under load.
 QUICK_WORKER_NO_MEMORY leaves no room for the memory test.
 """
 
+import itertools
 import json
 import os
 import runpy
@@ -33,10 +35,13 @@ def load():
 
 def bench():
     channel.send("ready")
+    turns, bad_turn = itertools.count(1), int(os.environ.get("QUICK_WORKER_BAD_UPLOAD", 0))
     while order := channel.receive():
         trouble = os.environ.get("QUICK_WORKER_PEER")
         if "keep_copying" in order:
             channel.send("copying")
+        elif order["measure"] == "host_to_device" and next(turns) == bad_turn:
+            channel.send("wrong", text="a copy differs from its source")
         elif trouble and (order.get("source"), order.get("target")) == (1, 2):
             channel.send("wrong" if "differs" in trouble else "unmeasured", text=trouble)
         else:

@@ -1,7 +1,10 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
+from gisagent.model.report_results import Rate
+from gisagent.stress.bench import _Card
 from gisagent.stress.plan import DTYPES
 from tests.stress.support import THREE, codes
 
@@ -27,6 +30,22 @@ def test_a_measurement_with_wrong_results_is_absent_and_fails_the_card(simulate)
     (gpu,) = json.loads(done.stdout)["gpus"]
     assert (done.returncode, codes(gpu)) == (1, {"wrong_result"})
     assert list(gpu["bench"]["flops_per_second"]) == list(DTYPES[1:])
+
+
+@pytest.mark.parametrize("turn", ["1", "2", "3"])
+def test_a_host_copy_that_is_wrong_in_any_turn_is_absent(node, quick_workers, turn):
+    done = node.run("bench", "--torch", "0", "--json", env={"QUICK_WORKER_BAD_UPLOAD": turn})
+    (gpu,) = json.loads(done.stdout)["gpus"]
+    assert (done.returncode, codes(gpu)) == (1, {"wrong_result"})
+    assert gpu["bench"]["host_to_device_bytes_per_second"] is None
+    assert gpu["bench"]["device_to_host_bytes_per_second"]["value"] > 0
+
+
+def test_a_busy_host_does_not_lower_its_links_figure():
+    card = _Card(SimpleNamespace(stand_in=None))
+    for rates in ([38e9, 41e9, 39e9], [39e9, 52e9, 47e9], [40e9, 38e9, 35e9]):
+        card.take("host_to_device", {"event": "measured", "rates": rates, "began": 0, "ended": 1})
+    assert card.rates == {"host_to_device": Rate(52e9, 0.25)}
 
 
 def test_list_benchmark_scores_the_cards_that_it_could_measure(node, quick_workers):

@@ -18,7 +18,9 @@ from gisagent.stress.verdict import Outcome, wrong_result
 
 # The power reading is a mean over the last second: only later ones are of this work alone.
 POWER_LAG_SECONDS = 1.1
-BUSY_SECONDS, LINK_SECONDS, PEER_SECONDS = 1.5, 0.25, 0.08
+BUSY_SECONDS, LINK_SECONDS, PEER_SECONDS = 1.5, 0.15, 0.08
+# The host is busy in spells, so its links are measured several times, seconds apart.
+LINKS_AFTER = (DTYPES[0], DTYPES[3], "memory")
 SIMULATED_SPEED_UP = 5
 HANG_SECONDS = 60.0
 LINK = tuple(f"pcie_link_{name}" for name in ("generation", "max_generation", "width", "max_width"))
@@ -32,19 +34,24 @@ class _Card:
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
         self.rates: dict[str, Rate] = {}
+        self.failed: set[str] = set()
         self.peers: dict[str, Rate] = {}
         self.link: dict[str, int] = {}
         self.faults: list[Verdict] = []
         self.powers: deque[tuple[float, float]] = deque(maxlen=1_000)
 
-    def take(self, name: str, reply: Message) -> Rate | None:
+    def take(self, name: str, reply: Message) -> None:
+        """Of a measurement that is repeated the best counts, unless one of them fails."""
+        earlier = self.rates.pop(name, None)
         if reply["event"] == "measured":
-            return self.rate(name, reply)
+            rate = self.rate(name, reply)
+            self.rates[name] = earlier if earlier and earlier.value > rate.value else rate
+            return
+        self.failed.add(name)
         if reply["event"] == "wrong":
             self.faults.append(wrong_result(f"{name}: {reply['text']}"))
         elif reply["event"] == "unmeasured":
             self.unmeasured(name, reply, self)
-        return None
 
     def unmeasured(self, name: str, reply: Message, measurer: "_Card") -> None:
         cause = causes.explain(reply, started=True)
@@ -78,7 +85,7 @@ class _Card:
         if stand_in:
             rates = [stand_in.rate(name)]
         # At the power cap the clock swings, which a mean evens out and a median does not.
-        value = fmean(sorted(rates)[1:-1] or rates)
+        value = max(rates) if name in HOST_COPIES else fmean(sorted(rates)[1:-1] or rates)
         start = reply["began"] + (0 if stand_in else POWER_LAG_SECONDS)
         watts = [power for when, power in self.powers if start <= when <= reply["ended"]]
         # A slice has no power of its own, and a link's cost is mostly outside the card.
@@ -110,12 +117,9 @@ class _Bench:
         for name in (*DTYPES, "memory"):
             self._show(name)
             self._measure(self.cards, name, BUSY_SECONDS)
-        self._show("host links")
-        # Cards behind one PCIe switch would halve each other's speed.
-        for card in self.cards:
-            self._read_link(card)
-            for name in HOST_COPIES:
-                self._measure([card], name, LINK_SECONDS)
+            if name in LINKS_AFTER:
+                self._show("host links")
+                self._measure_links()
         whole = [c for c in self.cards if c.trial.running and not c.trial.gpu.parent_uuid]
         for card in self.cards:
             card.trial.end()
@@ -123,13 +127,21 @@ class _Bench:
             self._show("GPU to GPU")
             self._measure_peers(whole)
 
+    def _measure_links(self) -> None:
+        # Cards behind one PCIe switch would halve each other's speed.
+        for card in self.cards:
+            if not card.link:
+                self._read_link(card)
+            for name in HOST_COPIES:
+                if name not in card.failed:
+                    self._measure([card], name, LINK_SECONDS)
+
     def _measure(self, cards: Sequence[_Card], name: str, seconds: float) -> None:
         cards = [card for card in cards if card.trial.running and not self._session.signal]
         for card in cards:
             self._order(card, name, seconds)
         for card, reply in self._await(cards):
-            if rate := card.take(name, reply):
-                card.rates[name] = rate
+            card.take(name, reply)
             card.trial.show_load(0)
 
     def _order(self, card: _Card, name: str, seconds: float, **between: int) -> None:

@@ -8,6 +8,7 @@ Replies: `ready`, then for each order `measured`, `wrong`, `unsupported` or `unm
 from __future__ import annotations
 
 import time
+from functools import partial
 from typing import Any, Callable
 
 import torch
@@ -22,6 +23,7 @@ SAMPLES = 8
 WARM_UP_SHARE = 0.4  # Of a measurement's time: clocks take that long to settle at the power cap.
 COPY_BYTES = 2048 * MIB  # Far beyond any cache.
 LINK_BYTES = 256 * MIB
+PIECE_BYTES = 4 * MIB  # Brief enough to pass between others' bursts of traffic.
 
 
 class WrongResultError(Exception):
@@ -51,6 +53,26 @@ def _rates(
     return {"rates": rates, "began": began, "ended": time.monotonic()}
 
 
+def _peak_rates(
+    device: Device, source: torch.Tensor, target: torch.Tensor, seconds: float
+) -> dict[str, Any]:
+    """The rate of the fastest piece in each of several passes.
+
+    Whatever else uses the host's memory slows these copies, by up to a quarter, and nothing
+    speeds them up. The last pass is in one piece, for links so fast that a piece is all overhead.
+    """
+
+    def fastest(words: int) -> float:
+        pairs = list(zip(source.split(words), target.split(words)))
+        spent = device.timed_each([partial(to.copy_, of, non_blocking=True) for of, to in pairs])
+        return float(max(8 * len(of) / max(each, 1e-9) for (of, _), each in zip(pairs, spent)))
+
+    began, rates = time.monotonic(), [fastest(PIECE_BYTES // 8)]
+    while time.monotonic() - began < seconds:
+        rates.append(fastest(PIECE_BYTES // 8))
+    return {"rates": [*rates, fastest(len(source))], "began": began, "ended": time.monotonic()}
+
+
 def _compute(device: Device, name: str, seconds: float, fault: Fault) -> dict[str, Any]:
     row = formats.supported(name, device)
     shape = formats.choose_shape(row, device, None)
@@ -68,7 +90,8 @@ def _compute(device: Device, name: str, seconds: float, fault: Fault) -> dict[st
 def _copy(device: Device, name: str, other: Device, seconds: float) -> dict[str, Any]:
     size = min(COPY_BYTES if name == "memory" else LINK_BYTES, device.free_bytes() // 64 * 8)
     original = torch.randint(1 << 62, (size // 8,), device=device.where)
-    if name in ("host_to_device", "device_to_host"):
+    with_host = name in ("host_to_device", "device_to_host")
+    if with_host:
         copy = torch.zeros(size // 8, dtype=torch.int64, pin_memory=not device.simulated)
     else:
         copy = torch.zeros_like(original, device=other.where)
@@ -76,7 +99,10 @@ def _copy(device: Device, name: str, other: Device, seconds: float) -> dict[str,
     if name == "host_to_device":
         source, target = copy.copy_(original), torch.zeros_like(original)
     moved = 2 * size if name == "memory" else size  # Within a card, each byte is read and written.
-    result = _rates(device, lambda: target.copy_(source, non_blocking=True), moved, seconds)
+    if with_host:
+        result = _peak_rates(device, source, target, seconds)
+    else:
+        result = _rates(device, lambda: target.copy_(source, non_blocking=True), moved, seconds)
     if not torch.equal(target.to(device.where), original):
         raise WrongResultError("a copy differs from its source")
     return result

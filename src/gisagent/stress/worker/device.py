@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import time
-from typing import Callable
+from typing import Callable, Sequence
 
 import torch
 
@@ -72,6 +72,19 @@ class Device:
             end.record()
             end.synchronize()
             return float(start.elapsed_time(end)) / 1000
+
+    def timed_each(self, works: Sequence[Callable[[], object]]) -> list[float]:
+        """As `timed`, with all of them queued at once, so that the device waits for none."""
+        if self.simulated:
+            return [self.timed(work) for work in works]
+        with torch.cuda.device(self.where):
+            marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(works) + 1)]
+            marks[0].record()
+            for work, mark in zip(works, marks[1:]):
+                work()
+                mark.record()
+            marks[-1].synchronize()
+            return [start.elapsed_time(end) / 1000 for start, end in zip(marks, marks[1:])]
 
 
 def as_words(tensor: torch.Tensor) -> torch.Tensor:
