@@ -26,12 +26,17 @@ COMMANDS = {
     "doctor": "doctor:command",
     "capture": "capture:command",
 }
+_READ_THE_DRIVER_AT_ONCE = ("list", "resolve", "run-stress", "bench")
 
 
 def main() -> None:
     first = "".join(sys.argv[1:2])
     # Imports make little garbage, and looking for it among them is a tenth of the start-up time.
     gc.disable()
+    if first in _READ_THE_DRIVER_AT_ONCE:
+        from gisagent.node import child
+
+        child.start_early(child.COLLECTOR)
     app = build_app([first] if first in COMMANDS else [] if first == "--version" else COMMANDS)
     gc.freeze()
     gc.enable()

@@ -19,6 +19,8 @@ from gisagent.model.errors import UnavailableError
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; from gisagent.node.child_main import serve; serve()"
 )
+COLLECTOR = "gisagent.sources.nvml.collector:Collector"
+_started_early: dict[str, tuple[socket.socket, "subprocess.Popen[bytes]"]] = {}
 
 
 class ChildDiedError(UnavailableError):
@@ -35,23 +37,12 @@ class Child:
     """
 
     def __init__(self, service: str, *arguments: object) -> None:
-        self._socket, theirs = socket.socketpair()
-        # The program that we run in may have set a default timeout for every socket.
-        self._socket.setblocking(True)
-        theirs.setblocking(True)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-S", "-c", _START, service, *_path()],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+        self._socket, self._process = _started_early.pop(service, None) or _start(service)
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._waiting: dict[int, Future[Any]] = {}
         self._ended = False
-        self._send((service, arguments))
+        self._send(arguments)
         threading.Thread(target=self._receive, name=service, daemon=True).start()
 
     @property
@@ -116,6 +107,27 @@ class Child:
             future = self._waiting.popitem()[1]
             if future.set_running_or_notify_cancel():
                 future.set_exception(ChildDiedError("the collector process crashed"))
+
+
+def start_early(service: str) -> None:
+    """Have the next `Child` of ``service`` do its imports while we do ours. Do not fork between."""
+    with contextlib.suppress(OSError):
+        _started_early[service] = _start(service)
+
+
+def _start(service: str) -> tuple[socket.socket, "subprocess.Popen[bytes]"]:
+    ours, theirs = socket.socketpair()
+    # The program that we run in may have set a default timeout for every socket.
+    ours.setblocking(True)
+    theirs.setblocking(True)
+    with theirs:
+        return ours, subprocess.Popen(
+            [sys.executable, "-S", "-c", _START, service, *_path()],
+            stdin=theirs.fileno(),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
 
 
 def _path() -> list[str]:

@@ -6,6 +6,7 @@ import os
 import pickle
 import queue
 import signal
+import sys
 import threading
 from typing import Any, BinaryIO
 
@@ -23,9 +24,9 @@ def serve() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with open(os.dup(0), "rb") as requests, open(os.dup(0), "wb") as replies:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        name, arguments = pickle.load(requests)
-        module, _, factory = name.partition(":")
-        service = getattr(importlib.import_module(module), factory)(*arguments)
+        module, _, name = sys.argv[1].partition(":")
+        factory = getattr(importlib.import_module(module), name)
+        service = factory(*pickle.load(requests))
         with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
             _dispatch(service, requests, replies)
         # The kernel ends us even if the driver holds the interpreter.

@@ -9,7 +9,7 @@ from dataclasses import replace
 from gisagent.model.sighting import Sighting, SourceStatus, Survey
 from gisagent.model.snapshot import CardReply
 from gisagent.node.background import survey_by
-from gisagent.node.child import Child, ChildDiedError
+from gisagent.node.child import COLLECTOR, Child, ChildDiedError
 from gisagent.sources.machine import PROBE_SECONDS, Machine
 
 # Replaced children that the driver will not let die. With this many, no more are started.
@@ -106,7 +106,7 @@ class NvmlLink:
             self._why_none = "earlier collectors are stuck in the driver"
             return None
         try:
-            return Child("gisagent.sources.nvml.collector:Collector", self._machine)
+            return Child(COLLECTOR, self._machine)
         except OSError as error:
             self._why_none = f"the collector process did not start: {error}"
             return None
