@@ -37,7 +37,8 @@ class Child:
     """
 
     def __init__(self, service: str, *arguments: object) -> None:
-        self._socket, self._process = _started_early.pop(service, None) or _start(service)
+        early = _started_early.pop(service, None)
+        self._socket, self._process = early or _start(service)
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._waiting: dict[int, Future[Any]] = {}
