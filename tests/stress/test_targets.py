@@ -25,6 +25,16 @@ def test_a_card_that_was_lost_before_the_run_fails_it_and_the_others_are_tested(
     assert (status, [found[card.bus_id] for card in node.cards]) == (1, [[], ["lost"], []])
 
 
+@pytest.mark.parametrize("state", ["lost", "unresponsive"])
+def test_a_broken_card_that_cuda_still_offers_gets_a_verdict(state):
+    cards = tuple(
+        Gpu(f"GPU-{n}", None, None, Indices(nvml=n, cuda=n, torch=n), each)
+        for n, each in enumerate(("ok", state))
+    )
+    gpu_map = GpuMap(cards, cuda_environment={"CUDA_VISIBLE_DEVICES": "0,1"})
+    assert targets.loadable(targets.all_ours(gpu_map, cards)) == cards
+
+
 def test_a_card_that_does_not_answer_before_the_run_fails_it(simulate):
     node = simulate(TWO)
     node.simulation.inject("hang", node.cards[1].uuid)

@@ -152,15 +152,22 @@ def test_the_load_ends_on_a_card_that_stays_silent_and_not_on_one_that_is_late(s
     trial, running_after = loaded()
     assert running_after(0, state)
     assert running_after(20, "ok", temperature_celsius=60)
-    assert running_after(25, state)
-    assert running_after(50, state)
-    assert not running_after(60, state)
+    assert all(running_after(seconds, state) for seconds in range(25, 56, 2))
+    assert not running_after(57, state)
     assert (trial.ending.result, trial.ending.reasons[0].code) == (result, code)
+
+
+def test_the_time_for_which_a_run_was_suspended_is_not_a_cards_silence():
+    trial, running_after = loaded()
+    assert running_after(0, "ok")
+    assert running_after(600, "ok")
+    assert running_after(601, "ok", temperature_celsius=60)
+    assert trial.warnings == []
 
 
 def test_a_long_spell_with_no_temperature_is_warned_of_once():
     trial, running_after = loaded()
-    for seconds in (0, 9):
+    for seconds in (0, 3, 6, 9):
         assert running_after(seconds, "ok", power_watts=700)
     assert trial.warnings == []
     for seconds in (11, 60):
@@ -192,6 +199,18 @@ def test_an_error_in_the_last_moments_fails_a_card_that_is_late_to_tell_of_it(si
         node.simulation.mend("hang")
         status, report = run.finish()
     assert (status, codes(report)) == (1, {"uncorrectable_ecc"})
+
+
+def test_a_card_that_is_too_hot_in_its_closing_reading_fails(simulate):
+    node = simulate(ONE)
+    with under_load(node) as run:
+        node.simulation.inject("hang")
+        run.process.send_signal(signal.SIGINT)
+        eventually(lambda: not workers_of(run.process.pid))
+        node.simulation.inject("reading", name="temperature_celsius", value=99)
+        node.simulation.mend("hang")
+        status, report = run.finish()
+    assert (status, codes(report)) == (1, {"max_temp"})
 
 
 @pytest.mark.case("S3")

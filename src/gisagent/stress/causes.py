@@ -53,7 +53,7 @@ def unread(state: GpuState) -> Verdict:
     """A card that gives no readings may have errors or heat that nobody sees."""
     if state in BROKEN:
         return broken(state)
-    message = "it stopped giving readings, so its errors and temperature are unknown"
+    message = "it gives no readings, so its errors and temperature are unknown"
     step = "Run `gisagent doctor`. A container may have lost access to its GPUs: restart it."
     return ended("inconclusive", "unread", message, step)
 

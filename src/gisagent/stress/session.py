@@ -17,10 +17,10 @@ from gisagent.model.report import Report
 from gisagent.model.report_results import Verdict
 from gisagent.model.snapshot import Snapshot
 from gisagent.node import control
-from gisagent.node.node import ROUND_SECONDS, Node
+from gisagent.node.node import Node
 from gisagent.stress import targets, verdict
 from gisagent.stress.process import find_python
-from gisagent.stress.trial import Trial
+from gisagent.stress.trial import LONGEST_ROUND_SECONDS, Trial
 
 # Feedback and the temperature guard need readings this often, whatever --interval says.
 READING_SECONDS = 0.25
@@ -73,13 +73,16 @@ class Session:
     def read_to_the_end(self) -> None:
         """No card passes without a reading after its load."""
         waiting = [trial for trial in self.trials if trial.worker and not trial.ending]
-        waited = 0.0
+        waited, told = 0.0, False
         while waiting:
             began = time.monotonic()
             snapshot, last_chance = self.recorder.refresh(), waited > LAST_READING_SECONDS
             waiting = [trial for trial in waiting if not trial.closed_by(snapshot, last_chance)]
             time.sleep(READING_SECONDS if waiting else 0)
-            waited += min(time.monotonic() - began, 2 * ROUND_SECONDS + LONGEST_TICK_SECONDS)
+            waited += min(time.monotonic() - began, LONGEST_ROUND_SECONDS)
+            if waiting and waited > LONGEST_ROUND_SECONDS and not told:
+                told, cards = True, ", ".join(targets.label(trial.gpu) for trial in waiting)
+                self._warn(f"waiting up to {LAST_READING_SECONDS:.0f} s for a reading of {cards}.")
 
     def conclude(self, outcomes: Sequence[verdict.Outcome]) -> Report:
         """Judge the run and write its record. This waits for no worker."""

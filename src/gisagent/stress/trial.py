@@ -18,6 +18,8 @@ BELOW_SHUTDOWN = 5
 UNRESPONSIVE_SECONDS = 30.0
 # A shorter time with no temperature is not worth a warning.
 UNGUARDED_SECONDS = 10.0
+# A longer gap between rounds means that we were suspended, and is not held against a card.
+LONGEST_ROUND_SECONDS = 5.0
 # The reading after the load must hold those of these that the card has given before.
 _CLOSING = frozenset(("uncorrectable_ecc_errors", "temperature_celsius", "memory_total_bytes"))
 
@@ -35,13 +37,16 @@ class _Spell:
     """For how long something has been so without a break."""
 
     def __init__(self) -> None:
-        self._since: float | None = None
+        self._seen: float | None = None
+        self._seconds = 0.0
 
     def seconds(self, is_so: bool, now: float) -> float:
-        if not is_so or self._since is None:
-            self._since = now if is_so else None
-            return 0.0
-        return now - self._since
+        if not is_so or self._seen is None:
+            self._seconds = 0.0
+        else:
+            self._seconds += min(now - self._seen, LONGEST_ROUND_SECONDS)
+        self._seen = now if is_so else None
+        return self._seconds
 
 
 class Trial:
@@ -120,14 +125,8 @@ class Trial:
         pids = computing(snapshot, self.gpu, self.target.desktop_pids) or ()
         if self.ready and self.alone and len(pids) > 1:
             self.warnings.append(shared("another process came to compute on this GPU"))
-        now = self.values.get("temperature_celsius")
-        hottest = self.sample.extremes.get("temperature_celsius", (now, now))[1]
-        if broken := self._broken(snapshot):
-            self.end(broken)
-        elif hottest is not None and self.max_temp is not None and hottest >= self.max_temp:
-            message = f"it reached {hottest:.0f} C, and the limit is {self.max_temp:.0f} C"
-            step = "The load was stopped. Check the fans, the airflow and the inlet temperature."
-            self.end(causes.ended("fail", "max_temp", message, step))
+        if ending := self._broken(snapshot) or self._too_hot(self.sample):
+            self.end(ending)
         elif self.stand_in and (fault := self.stand_in.new_fault()):
             self.order(fault=fault)
 
@@ -148,10 +147,20 @@ class Trial:
         """Whether this settles the reading after the load, which shows any last errors."""
         sample = snapshot.samples.get(self.card_uuid)
         if sample and self._owed <= sample.fresh:
+            self.end(self._too_hot(sample))
             return True
         if last_chance or self._state(snapshot) == "lost":
             self.end(causes.unread(self._state(snapshot)))
         return self.ending is not None
+
+    def _too_hot(self, sample: Sample) -> Verdict | None:
+        now = sample.values.get("temperature_celsius")
+        hottest = sample.extremes.get("temperature_celsius", (now, now))[1]
+        if hottest is None or self.max_temp is None or hottest < self.max_temp:
+            return None
+        message = f"it reached {hottest:.0f} C, and the limit is {self.max_temp:.0f} C"
+        step = "The load was stopped. Check the fans, the airflow and the inlet temperature."
+        return causes.ended("fail", "max_temp", message, step)
 
     def _state(self, snapshot: Snapshot) -> GpuState:
         card = snapshot.map.find(self.card_uuid)
