@@ -83,6 +83,34 @@ def test_time_with_no_readings_does_not_thin_out_the_mean_power():
     assert requeued.total.power_watts == Range(600, 600, 600)
 
 
+stretches = st.tuples(st.integers(0, 11), st.integers(1, 7), st.integers(-6, 6))
+
+
+@given(st.tuples(stretches, stretches))
+def test_two_recordings_that_are_blind_at_either_end_keep_the_true_power(stretches):
+    records = []
+    for at, length, blind in stretches:
+        start, end = 4 * at, 4 * (at + length)
+        seen = range(start + 4 * max(blind, 0), end + 4 * min(blind, 0) + 1)
+        records.append(run(start, end, readings=lambda t, s=seen: steady(t) if t in s else None))
+    [gpu] = merged(*records).gpus
+    if most := max(each.gpus[0].energy_joules or 0 for each in records):
+        assert gpu.energy_joules >= most
+        assert (gpu.power_watts.avg, gpu.power_watts.max) == approx((300, 300))
+
+
+def test_a_recording_that_went_blind_makes_no_energy_count_twice():
+    job = merged(run(50, 120), run(70, 140, readings=until(100)), run(110, 160))
+    assert (job.gpus[0].energy_joules, job.gpus[0].power_watts) == (110 * 300, EVEN)
+
+
+def test_a_merged_record_that_hides_a_later_state_says_so():
+    first, last = run(0, 100), run(1_000, 2_000, restart=1)
+    checkpoint = replace(run(1_000, 1_010, restart=1), run_ids=last.run_ids)
+    assert "later state" in merged(merged(first, checkpoint), first, last).notes[0]
+    assert merged(merged(first, last), first, checkpoint).notes == ()
+
+
 def test_a_lost_card_is_not_taken_to_draw_power_for_the_rest_of_the_job():
     total = merged(run(0, 100), run(0, 100, (1,), until(20))).total
     assert (total.energy_joules, total.power_watts.avg) == (36_000, 360)

@@ -61,7 +61,11 @@ def _join_overlapping(a: GpuReport, b: GpuReport) -> GpuReport:
     new = min(beyond / seconds, 1) if beyond < seconds - ROUNDING_SECONDS else 1.0
     tail = (b.end_timestamp_seconds or 0) - (a.end_timestamp_seconds or 0)
     joined = _join(a, b, new, runs_on=0 < new < 1 and abs(tail - beyond) <= ROUNDING_SECONDS)
-    return replace(joined, spans=tuple(both))
+    # The one that ends last may have been blind since before the other's end.
+    counters = {
+        name: max(gpu.last_counters.get(name, 0) for gpu in (a, b)) for name in joined.last_counters
+    }
+    return replace(joined, spans=tuple(both), last_counters=counters)
 
 
 def _join(a: GpuReport, b: GpuReport, new: float = 1.0, *, runs_on: bool = False) -> GpuReport:
@@ -119,12 +123,20 @@ def _energy(
     if new and b.energy_source not in (None, source):
         source = "mixed"
     first, second = energy_seconds(a), energy_seconds(b)
-    if counted:
-        return joules, max(first + min(second, (b.seconds or 0) * new), second), source
     if (b.energy_joules or 0) > (joules or 0) or a.energy_joules is None:
         # The first was blind for a part of the time that both cover.
         return b.energy_joules, second, b.energy_source
+    if counted:
+        # The counter ran from one's last reading to the other's. Each may precede its end.
+        beyond = (b.seconds or 0) * new
+        least, most = beyond - _blind_seconds(b), min(beyond + _blind_seconds(a), second)
+        by_energy = second * ((joules or 0) - a.energy_joules) / (b.energy_joules or 1)
+        return joules, max(first + min(max(by_energy, least), most), second), source
     return joules, first + second * new, "mixed" if source == "counter" and 0 < new < 1 else source
+
+
+def _blind_seconds(gpu: GpuReport) -> float:
+    return max((gpu.seconds or 0) - energy_seconds(gpu), 0)
 
 
 def _figures(a: Figures, b: Figures, new: float) -> dict[str, Any]:

@@ -19,6 +19,10 @@ _LEFT_OUT = (
     "Some recordings are left out: they are only in a merged record that repeats others. "
     "Report that file alone to see them."
 )
+_STALE = (
+    "A merged record stands in for a later state of one of its recordings. "
+    "Report the records again without the merged one."
+)
 
 
 def merge(records: Iterable[Report]) -> list[Report]:
@@ -40,7 +44,7 @@ def _distinct(records: Iterable[Report]) -> list[Report]:
     """A recording may be named twice, copied at an earlier checkpoint, or merged already."""
 
     def fullness(record: Report) -> tuple[int, bool, float]:
-        return len(record.run_ids), record.job.complete, record.job.end_timestamp_seconds or 0
+        return len(record.run_ids), record.job.complete, _end(record)
 
     kept: list[Report] = []
     places: dict[str, int] = {}
@@ -50,13 +54,20 @@ def _distinct(records: Iterable[Report]) -> list[Report]:
             places |= dict.fromkeys(record.run_ids, len(kept))
             kept.append(record)
         else:
-            passed_over.append(record.run_ids)
+            passed_over.append(record)
     # A merged record cannot be taken apart, so what only it holds goes with it.
-    for run_ids in passed_over:
-        if any(run_id not in places for run_id in run_ids):
-            place = next(places[run_id] for run_id in run_ids if run_id in places)
+    for record in passed_over:
+        holders = (places[run_id] for run_id in record.run_ids if run_id in places)
+        place = max(holders, key=lambda holder: _end(kept[holder]))
+        if any(run_id not in places for run_id in record.run_ids):
             kept[place] = replace(kept[place], notes=(_LEFT_OUT, *kept[place].notes))
+        elif _end(record) > _end(kept[place]):
+            kept[place] = replace(kept[place], notes=(_STALE, *kept[place].notes))
     return kept
+
+
+def _end(record: Report) -> float:
+    return record.job.end_timestamp_seconds or 0
 
 
 def _identity(job: JobInfo) -> tuple[object, ...]:
