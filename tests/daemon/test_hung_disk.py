@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -98,6 +99,14 @@ def test_scrapes_at_one_time_all_get_the_mapped_jobs(tmp_path, monkeypatch):
     mapping = job_mapping.JobMapping(tmp_path, pytest.fail)
     with ThreadPoolExecutor(8) as scrapes:
         assert list(scrapes.map(mapping.jobs, [["0"]] * 200)) == [{"0": ["41"]}] * 200
+
+
+def test_the_wait_for_another_scrape_counts_against_a_scrapes_time(tmp_path, monkeypatch):
+    mapping, given = job_mapping.JobMapping(tmp_path, pytest.fail), []
+    monkeypatch.setattr(job_mapping, "time", SimpleNamespace(monotonic=iter([10, 11.5]).__next__))
+    monkeypatch.setattr(mapping._errands, "within", lambda seconds, _: given.append(seconds) or {})
+    mapping.jobs(["0"])
+    assert given == [0.5]
 
 
 def test_verdicts_are_served_while_their_disk_hangs_and_the_latest_is_saved(tmp_path, disk):

@@ -3,6 +3,7 @@
 import os
 import stat
 import threading
+import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -27,9 +28,11 @@ class JobMapping:
             warn(f"the job-mapping folder {folder} is not there yet. It is read once it is.")
 
     def jobs(self, keys: Collection[str]) -> dict[str, list[str]]:
+        deadline = time.monotonic() + WAIT_SECONDS
         with self._turn:
             found = self._errands.within(
-                WAIT_SECONDS, lambda: {key: _read_jobs(self._folder, key) for key in keys}
+                max(deadline - time.monotonic(), 0),
+                lambda: {key: _read_jobs(self._folder, key) for key in keys},
             )
             if found is None and not self._hung:
                 self._warn(
