@@ -3,9 +3,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from gisagent.jobs.plan import Plan
+from gisagent.mapping.selector import Selector
+from gisagent.model.report import JobInfo
 from gisagent.model.report_results import Rate
-from gisagent.stress.bench import _Card
+from gisagent.settings import load_settings
+from gisagent.stress.bench import _Card, run_bench
 from gisagent.stress.plan import DTYPES
+from gisagent.stress.session import Session
 from tests.stress.support import THREE, codes
 
 
@@ -39,6 +44,19 @@ def test_a_host_copy_that_is_wrong_in_any_turn_is_absent(node, quick_workers, tu
     assert (done.returncode, codes(gpu)) == (1, {"wrong_result"})
     assert gpu["bench"]["host_to_device_bytes_per_second"] is None
     assert gpu["bench"]["device_to_host_bytes_per_second"]["value"] > 0
+
+
+def test_a_link_that_narrows_as_the_card_warms_is_flagged(simulate, quick_workers):
+    node = simulate({"cards": [{"model": "h200"}]})
+
+    def narrow_late(step):
+        if step == "memory":
+            node.simulation.inject("reading", name="pcie_link_width", value=4)
+
+    plan = Plan(load_settings(), JobInfo("b", kind="bench"), Selector())
+    with Session(plan, pytest.fail).open() as session:
+        (gpu,) = run_bench(session, narrow_late).gpus
+    assert (gpu.bench.pcie_link_width, gpu.verdict.warnings[0].code) == (4, "link_width")
 
 
 def test_a_busy_host_does_not_lower_its_links_figure():

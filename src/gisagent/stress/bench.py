@@ -130,8 +130,7 @@ class _Bench:
     def _measure_links(self) -> None:
         # Cards behind one PCIe switch would halve each other's speed.
         for card in self.cards:
-            if not card.link:
-                self._read_link(card)
+            self._read_link(card)
             for name in HOST_COPIES:
                 if name not in card.failed:
                     self._measure([card], name, LINK_SECONDS)
@@ -156,7 +155,7 @@ class _Bench:
         if self._await([card]):
             sample = self._session.recorder.refresh().samples.get(card.trial.card_uuid)
             values = sample.values if sample else {}
-            card.link = {name: int(values[name]) for name in LINK if name in values}
+            card.link |= {name: int(values[name]) for name in LINK if name in values}
 
     def _measure_peers(self, cards: Sequence[_Card]) -> None:
         """One worker sees all the cards, so what befalls it is not just its own card's doing."""
