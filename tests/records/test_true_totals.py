@@ -104,6 +104,15 @@ def test_a_recording_that_went_blind_makes_no_energy_count_twice():
     assert (job.gpus[0].energy_joules, job.gpus[0].power_watts) == (110 * 300, EVEN)
 
 
+def test_a_reboot_between_attempts_loses_no_energy_in_a_merge_by_steps():
+    def rebooted(time):
+        return steady(time) | {"energy_joules": 300 * (time - 500)}
+
+    again = [run(*span, readings=rebooted, restart=1) for span in ((1_000, 1_100), (1_050, 1_300))]
+    job = merged(merged(run(0, 100), again[0]), run(10, 90), again[1])
+    assert job.total.energy_joules == 400 * 300
+
+
 def test_a_merged_record_that_hides_a_later_state_says_so():
     first, last = run(0, 100), run(1_000, 2_000, restart=1)
     checkpoint = replace(run(1_000, 1_010, restart=1), run_ids=last.run_ids)

@@ -61,10 +61,11 @@ def _join_overlapping(a: GpuReport, b: GpuReport) -> GpuReport:
     new = min(beyond / seconds, 1) if beyond < seconds - ROUNDING_SECONDS else 1.0
     tail = (b.end_timestamp_seconds or 0) - (a.end_timestamp_seconds or 0)
     joined = _join(a, b, new, runs_on=0 < new < 1 and abs(tail - beyond) <= ROUNDING_SECONDS)
-    # The one that ends last may have been blind since before the other's end.
-    counters = {
-        name: max(gpu.last_counters.get(name, 0) for gpu in (a, b)) for name in joined.last_counters
-    }
+    counters = joined.last_counters
+    # The one that ends last may have been blind since before the other's end. If it was not, a
+    # lower counter of its own means that the driver was restarted.
+    if _blind_seconds(b if tail > 0 else a) > ROUNDING_SECONDS:
+        counters = {name: max(g.last_counters.get(name, 0) for g in (a, b)) for name in counters}
     return replace(joined, spans=tuple(both), last_counters=counters)
 
 
