@@ -8,7 +8,7 @@ import pynvml
 import pytest
 
 from gisagent.sources.nvml.identity import identify
-from tests.support import gisagent
+from tests.support import GISAGENT, gisagent
 
 
 def column(listing, kind):
@@ -226,3 +226,12 @@ def test_a_capture_that_cannot_be_written_names_the_users_own_path(node):
     done = node.run("capture", "--output", "/proc/node.yaml")
     assert done.returncode == 3
     assert "'/proc/node.yaml'" in done.stderr
+
+
+def test_a_command_that_never_reads_the_driver_leaves_no_process():
+    adopting = (
+        "import ctypes, os, subprocess, sys; ctypes.CDLL(None).prctl(36, 1); "  # A subreaper.
+        "subprocess.run(sys.argv[1:], check=True); os.wait()"
+    )
+    line = [sys.executable, "-c", adopting, *GISAGENT, "list", "--help"]
+    assert "No child processes" in subprocess.run(line, capture_output=True, text=True).stderr

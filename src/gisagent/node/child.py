@@ -1,5 +1,6 @@
 """A service object that lives in a child process, because drivers hang and crash."""
 
+import atexit
 import contextlib
 import itertools
 import os
@@ -114,6 +115,15 @@ def start_early(service: str) -> None:
     """Have the next `Child` of ``service`` do its imports while we do ours. Do not fork between."""
     with contextlib.suppress(OSError):
         _started_early[service] = _start(service)
+        atexit.register(_end_unused)
+
+
+def _end_unused() -> None:
+    for ours, process in _started_early.values():
+        ours.close()
+        process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(0.5)
 
 
 def _start(service: str) -> tuple[socket.socket, "subprocess.Popen[bytes]"]:
