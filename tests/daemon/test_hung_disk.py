@@ -3,7 +3,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 
@@ -101,12 +100,13 @@ def test_scrapes_at_one_time_all_get_the_mapped_jobs(tmp_path, monkeypatch):
         assert list(scrapes.map(mapping.jobs, [["0"]] * 200)) == [{"0": ["41"]}] * 200
 
 
-def test_the_wait_for_another_scrape_counts_against_a_scrapes_time(tmp_path, monkeypatch):
-    mapping, given = job_mapping.JobMapping(tmp_path, pytest.fail), []
-    monkeypatch.setattr(job_mapping, "time", SimpleNamespace(monotonic=iter([10, 11.5]).__next__))
-    monkeypatch.setattr(mapping._errands, "within", lambda seconds, _: given.append(seconds) or {})
-    mapping.jobs(["0"])
-    assert given == [0.5]
+def test_scrapes_do_not_pile_up_behind_a_slow_mapping_folder(tmp_path, monkeypatch):
+    (tmp_path / "0").write_text("41\n")
+    mapping = job_mapping.JobMapping(tmp_path, pytest.fail)
+    with monkeypatch.context() as patch, mapping._turn:
+        patch.setattr(job_mapping, "WAIT_SECONDS", 0.01)
+        assert mapping.jobs(["0"]) == {}
+    assert mapping.jobs(["0"]) == {"0": ["41"]}
 
 
 def test_verdicts_are_served_while_their_disk_hangs_and_the_latest_is_saved(tmp_path, disk):

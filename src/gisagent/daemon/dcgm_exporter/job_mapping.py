@@ -3,7 +3,6 @@
 import os
 import stat
 import threading
-import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -16,7 +15,7 @@ WAIT_SECONDS = 2
 
 
 class JobMapping:
-    """For any thread. A slow file server costs a scrape 2 s at most, and only the labels."""
+    """For any thread. A slow file server costs a scrape its labels, and at most 2 s twice."""
 
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
         self._folder, self._warn = folder, warn
@@ -28,11 +27,11 @@ class JobMapping:
             warn(f"the job-mapping folder {folder} is not there yet. It is read once it is.")
 
     def jobs(self, keys: Collection[str]) -> dict[str, list[str]]:
-        deadline = time.monotonic() + WAIT_SECONDS
-        with self._turn:
+        if not self._turn.acquire(timeout=WAIT_SECONDS):
+            return {}
+        try:
             found = self._errands.within(
-                max(deadline - time.monotonic(), 0),
-                lambda: {key: _read_jobs(self._folder, key) for key in keys},
+                WAIT_SECONDS, lambda: {key: _read_jobs(self._folder, key) for key in keys}
             )
             if found is None and not self._hung:
                 self._warn(
@@ -40,6 +39,8 @@ class JobMapping:
                     "Series have no hpc_job until it does."
                 )
             self._hung = found is None
+        finally:
+            self._turn.release()
         return found or {}
 
 
