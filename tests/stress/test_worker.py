@@ -165,3 +165,11 @@ def test_the_products_leave_a_small_cards_memory_to_the_memory_test(dtype):
 def test_the_checks_tell_sound_from_faulty_on_a_real_gpu(kind):
     verdict = verdict_of(1, "fp16", kind, size=1000, simulated=False)
     assert verdict.result == ("fail" if kind else "pass")
+
+
+def test_the_memory_tests_speed_leaves_out_the_pass_that_loads_its_kernels():
+    test = memory.MemoryTest(CPU, 3 << 16, 0)
+    test.sweep()
+    assert (test.moved_bytes, test.seconds) == (0, 0)
+    test.sweep()
+    assert test.moved_bytes == memory.TRANSFERS_PER_VISIT * test.size

@@ -58,8 +58,9 @@ class MemoryTest:
         """Checks the next block and gives it its next pattern. Returns the seconds it took."""
         block = self.blocks[self.visits % len(self.blocks)]
         seconds = self._device.timed(lambda: self._visit(block))
-        self.seconds += seconds
-        self.moved_bytes += TRANSFERS_PER_VISIT * block.size
+        if self.passes:  # The first pass also loads the kernels, which says nothing of the memory.
+            self.seconds += seconds
+            self.moved_bytes += TRANSFERS_PER_VISIT * block.size
         self.visits += 1
         return seconds
 
