@@ -10,7 +10,8 @@ from gisagent.daemon.dcgm_exporter.metrics import DcgmExporter
 from gisagent.daemon.jobs.view import JobGpuRow, JobRow, JobsView
 from gisagent.daemon.routes import Routes
 from gisagent.daemon.web import Request
-from gisagent.model.report import JobInfo, Report
+from gisagent.model.job_info import JobInfo
+from gisagent.model.report import Report
 from gisagent.node.node import Node
 from tests.daemon.running import Scrape
 from tests.daemon.test_web_config import login, users

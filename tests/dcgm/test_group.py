@@ -12,7 +12,7 @@ import pytest
 from gisagent.jobs.dcgm.group import DcgmGroup, sweep
 from gisagent.jobs.dcgm.lookup import group_gpus
 from gisagent.model.errors import UnavailableError, UsageError
-from gisagent.model.report import JobInfo
+from gisagent.model.job_info import JobInfo
 from gisagent.node import dcgm as link_module
 from gisagent.settings import load_settings
 from gisagent.simulator.dcgm.engine import HostEngine
@@ -21,7 +21,7 @@ from tests.support import GISAGENT, eventually, gisagent
 _HOLD_A_GROUP = """
 import sys
 from gisagent.jobs.dcgm.group import DcgmGroup
-from gisagent.model.report import JobInfo
+from gisagent.model.job_info import JobInfo
 from gisagent.node.node import Node
 from gisagent.settings import load_settings
 node = Node(load_settings())

@@ -4,7 +4,7 @@ from gisagent.jobs.recording import Recording
 from gisagent.jobs.totals.claims import Claim
 from gisagent.model.bus_id import BusId
 from gisagent.model.gpu_map import Gpu, GpuMap, Indices
-from gisagent.model.report import JobInfo
+from gisagent.model.job_info import JobInfo
 from gisagent.model.snapshot import GpuProcess, Sample, Snapshot
 
 EPOCH = 1_800_000_000.0

@@ -13,7 +13,7 @@ from pytest import approx
 from gisagent.jobs.recorder import Recorder
 from gisagent.jobs.records import checkpoints
 from gisagent.jobs.records.store import read_records
-from gisagent.model.report import JobInfo
+from gisagent.model.job_info import JobInfo
 from gisagent.node.node import Node
 from tests.records.scripted import GIB, codes
 from tests.support import eventually

@@ -5,7 +5,7 @@ import pytest
 
 from gisagent.jobs.plan import Plan
 from gisagent.mapping.selector import Selector
-from gisagent.model.report import JobInfo
+from gisagent.model.job_info import JobInfo
 from gisagent.model.report_results import Rate
 from gisagent.settings import load_settings
 from gisagent.stress.bench import _Card, run_bench

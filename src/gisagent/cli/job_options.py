@@ -3,7 +3,7 @@
 import importlib
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,8 +14,11 @@ from gisagent.jobs.launch.hooks import require_own_folder
 from gisagent.model import parsers
 from gisagent.model.errors import UnavailableError, UsageError
 from gisagent.model.files import replace_file
-from gisagent.model.report import JobInfo, Report
+from gisagent.model.job_info import JobInfo
 from gisagent.model.text import printable
+
+if TYPE_CHECKING:
+    from gisagent.model.report import Report
 
 RECORDING = (*NODE, "interval", "dcgm_group")
 LOOKUP = ("simulate", "simulate_node", "state_dir", "socket", "config")
@@ -56,7 +59,7 @@ def prepare_text_report() -> None:
     importlib.import_module("gisagent.reports.text")
 
 
-def write_text_report(report: Report, record: Path | None) -> str:
+def write_text_report(report: "Report", record: Path | None) -> str:
     """Write it beside the record. Gives a line or two for a terminal."""
     from gisagent.reports.text import job_text, summary_line
 
@@ -74,7 +77,7 @@ def write_text_report(report: Report, record: Path | None) -> str:
     return f"{summary_line(report)}\nThe report is {_short(path)}"
 
 
-def print_report(report: Report, as_json: bool) -> None:
+def print_report(report: "Report", as_json: bool) -> None:
     from gisagent.reports.text import job_text
 
     report = _with_missing_nodes(report)
@@ -84,7 +87,7 @@ def print_report(report: Report, as_json: bool) -> None:
         print(job_text(report).rstrip("\n"))
 
 
-def _with_missing_nodes(report: Report) -> Report:
+def _with_missing_nodes(report: "Report") -> "Report":
     """A task or a hook has peers on the other nodes. A batch script's recording has none."""
     if len(report.run_ids) != 1 or report.job.task is not None or in_slurm_hook():
         return report

@@ -108,10 +108,10 @@ def run(
 
 def _start_recorder(plan: Plan, alive: Callable[[], bool], all_nodes: bool) -> Watcher:
     def work(starter: Link) -> None:
-        from gisagent.node import child
+        from gisagent.node import spawn
 
         if not all_nodes:
-            child.start_early(child.COLLECTOR)
+            spawn.start_early(spawn.COLLECTOR)
         from gisagent.jobs.launch.background import Lifetime, record
         from gisagent.jobs.launch.standalone import listen_for_show
 

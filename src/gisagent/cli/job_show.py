@@ -18,7 +18,8 @@ from gisagent.cli.options import Json, options
 from gisagent.cli.output import print_json, warn
 from gisagent.jobs.launch import standalone
 from gisagent.model.errors import UnavailableError, UsageError
-from gisagent.model.report import JobInfo, Report
+from gisagent.model.job_info import JobInfo
+from gisagent.model.report import Report
 from gisagent.model.report_json import decode
 from gisagent.model.text import printable, quoted
 from gisagent.node.control import NoDaemonError, request

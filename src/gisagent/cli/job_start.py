@@ -34,7 +34,8 @@ from gisagent.jobs.launch.watcher import Watcher
 from gisagent.jobs.plan import Plan
 from gisagent.mapping.selector import Selector
 from gisagent.model.errors import UnavailableError, UsageError
-from gisagent.model.report import JobInfo, Report
+from gisagent.model.job_info import JobInfo
+from gisagent.model.report import Report
 from gisagent.model.report_json import decode, encode
 from gisagent.model.slurm_env import job_gpu_indices
 from gisagent.model.text import printable, quoted

@@ -34,9 +34,9 @@ def main() -> None:
     # Imports make little garbage, and looking for it among them is a tenth of the start-up time.
     gc.disable()
     if first in _READ_THE_DRIVER_AT_ONCE:
-        from gisagent.node import child
+        from gisagent.node import spawn
 
-        child.start_early(child.COLLECTOR)
+        spawn.start_early(spawn.COLLECTOR)
     app = build_app([first] if first in COMMANDS else [] if first == "--version" else COMMANDS)
     gc.freeze()
     gc.enable()

@@ -8,7 +8,7 @@ from typing import Literal
 
 from gisagent.jobs.hostlist import expand_hostlist
 from gisagent.model.errors import UsageError
-from gisagent.model.report import JobInfo
+from gisagent.model.job_info import JobInfo
 from gisagent.model.text import quoted
 from gisagent.owners.process import user_name
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gisagent.mapping.selector import Selector
 from gisagent.model.errors import UsageError
-from gisagent.model.report import JobInfo
+from gisagent.model.job_info import JobInfo
 from gisagent.settings import Settings
 
 

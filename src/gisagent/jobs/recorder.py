@@ -15,7 +15,8 @@ from gisagent.jobs.records.checkpoints import Checkpoints
 from gisagent.jobs.records.store import record_path
 from gisagent.jobs.totals.claims import Identify, claims, descends_from
 from gisagent.model.gpu_map import Gpu
-from gisagent.model.report import DcgmFigures, JobInfo, Report
+from gisagent.model.job_info import JobInfo
+from gisagent.model.report import DcgmFigures, Report
 from gisagent.model.snapshot import Snapshot
 from gisagent.node.background import finishes, in_background
 from gisagent.node.node import Node

@@ -11,7 +11,8 @@ from gisagent.jobs.totals.claims import Identify
 from gisagent.jobs.totals.gpu import GpuTotals
 from gisagent.jobs.totals.running import MAX_POINTS
 from gisagent.model.gpu_map import Gpu
-from gisagent.model.report import MAX_NOTES, DcgmFigures, JobInfo, Report
+from gisagent.model.job_info import JobInfo
+from gisagent.model.report import MAX_NOTES, DcgmFigures, Report
 from gisagent.model.snapshot import Snapshot
 
 # Shared by all of a record's GPUs, so that a node of 56 slices also stays under 1 MB.

@@ -6,38 +6,13 @@ from typing import Any, Literal
 
 from gisagent.model.gpu_map import Indices
 from gisagent.model.health import Health
+from gisagent.model.job_info import JobInfo
 from gisagent.model.report_json import encode
 from gisagent.model.report_results import BenchResult, Reason, StressResult, Verdict
 from gisagent.model.sighting import GpuState
 
 FORMAT_VERSION = 1
 MAX_NOTES = 20
-
-
-@dataclass(frozen=True)
-class JobInfo:
-    """Records that agree in ``cluster``, ``id`` and ``kind`` are of one job."""
-
-    id: str
-    name: str | None = None
-    kind: Literal["job", "stress", "bench"] = "job"
-    user: str | None = None
-    uid: int | None = None
-    cluster: str | None = None
-    restart: int = 0
-    step: str | None = None
-    task: int | None = None
-    # The hosts that should each give a record: names, or Slurm's lists such as gpu[01-64].
-    nodes: tuple[str, ...] = ()
-    # How it was recorded and where it ran, such as {"scheduler": "slurm", "partition": "gpu"}.
-    labels: Mapping[str, str] = field(default_factory=dict)
-    start_timestamp_seconds: float | None = None
-    end_timestamp_seconds: float | None = None
-    seconds: float | None = None
-    exit_code: int | None = None
-    signal: int | None = None
-    # False while it runs, and for good if its recorder was killed.
-    complete: bool = False
 
 
 # Slots, because a large merge holds millions of these two.

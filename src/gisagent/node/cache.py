@@ -55,6 +55,10 @@ class MapCache:
     def __init__(self, named: Path | None, folder: Path) -> None:
         self._path, self._own = named or folder / "map-cache.json", named is None
 
+    @property
+    def absent(self) -> bool:
+        return not os.path.exists(self._path)
+
     def load(self, key: str) -> dict[str, Survey] | None:
         try:
             entry = self._entries()[key]

@@ -1,27 +1,17 @@
 """A service object that lives in a child process, because drivers hang and crash."""
 
-import atexit
 import contextlib
 import itertools
-import os
 import pickle
 import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 from gisagent.model.errors import UnavailableError
-
-_START = (
-    "import sys; sys.path[:] = sys.argv[2:]; from gisagent.node.child_main import serve; serve()"
-)
-COLLECTOR = "gisagent.sources.nvml.collector:Collector"
-_started_early: dict[str, tuple[socket.socket, "subprocess.Popen[bytes]"]] = {}
+from gisagent.node import spawn
 
 
 class ChildDiedError(UnavailableError):
@@ -38,8 +28,7 @@ class Child:
     """
 
     def __init__(self, service: str, *arguments: object) -> None:
-        early = _started_early.pop(service, None)
-        self._socket, self._process = early or _start(service)
+        self._socket, self._process = spawn.take(service)
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._waiting: dict[int, Future[Any]] = {}
@@ -109,47 +98,3 @@ class Child:
             future = self._waiting.popitem()[1]
             if future.set_running_or_notify_cancel():
                 future.set_exception(ChildDiedError("the collector process crashed"))
-
-
-def start_early(service: str) -> None:
-    """Have the next `Child` of ``service`` do its imports while we do ours. Do not fork between."""
-    with contextlib.suppress(OSError):
-        _started_early[service] = _start(service)
-        atexit.register(_end_unused)
-
-
-def _end_unused() -> None:
-    for ours, process in _started_early.values():
-        ours.close()
-        process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(0.5)
-
-
-def _start(service: str) -> tuple[socket.socket, "subprocess.Popen[bytes]"]:
-    ours, theirs = socket.socketpair()
-    # The program that we run in may have set a default timeout for every socket.
-    ours.setblocking(True)
-    theirs.setblocking(True)
-    with theirs:
-        return ours, subprocess.Popen(
-            [sys.executable, "-S", "-c", _START, service, *_path()],
-            stdin=theirs.fileno(),
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-
-
-def _path() -> list[str]:
-    """Our import path without the user's own folders, whose modules could shadow a vendor's."""
-    own = {"."}
-    # The working folder may have been deleted.
-    with contextlib.suppress(OSError):
-        own.add(os.path.dirname(os.path.realpath(sys.argv[0] if sys.argv else "")))
-        own.add(os.getcwd())
-    # Under Jupyter or `python -m timeit`, the program itself lies among the libraries.
-    own = {folder for folder in own if not folder.endswith("-packages")}
-    own.discard(os.path.dirname(os.__file__))
-    kept = (entry for entry in sys.path if os.path.normpath(entry) not in own)
-    return [*kept, str(Path(__file__).parents[2])]

@@ -1,6 +1,7 @@
 """The child's end of `gisagent.node.child`. It imports little, to stay small."""
 
 import contextlib
+import gc
 import importlib
 import os
 import pickle
@@ -26,6 +27,8 @@ def serve() -> None:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         module, _, name = sys.argv[1].partition(":")
         factory = getattr(importlib.import_module(module), name)
+        gc.freeze()  # Collection was off for the imports, which make little garbage.
+        gc.enable()
         service = factory(*pickle.load(requests))
         with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
             _dispatch(service, requests, replies)

@@ -44,7 +44,7 @@ class Discovery:
         patient = first and (settings.dcgm_host != "auto" or settings.dcgm_group)
         deadline = time.monotonic() + (_ASKED_DCGM_SECONDS if patient else _AUTO_DCGM_SECONDS)
         dcgm = self._dcgm.survey()
-        early = first and (settings.no_cache or settings.force_detection)
+        early = first and (settings.no_cache or settings.force_detection or self._cache.absent)
         if early:
             self._start_probes()
         nvml, minors = link.survey()

@@ -9,7 +9,8 @@ from dataclasses import replace
 from gisagent.model.sighting import Sighting, SourceStatus, Survey
 from gisagent.model.snapshot import CardReply
 from gisagent.node.background import survey_by
-from gisagent.node.child import COLLECTOR, Child, ChildDiedError
+from gisagent.node.child import Child, ChildDiedError
+from gisagent.node.spawn import COLLECTOR
 from gisagent.sources.machine import PROBE_SECONDS, Machine
 
 # Replaced children that the driver will not let die. With this many, no more are started.

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from gisagent.jobs.records.total import total_of
-from gisagent.model.report import Figures, GpuReport, JobInfo, Range, Report
+from gisagent.model.job_info import JobInfo
+from gisagent.model.report import Figures, GpuReport, Range, Report
 from gisagent.model.report_words import (
     UNKNOWN,
     duration,

@@ -14,7 +14,8 @@ from gisagent.daemon.jobs.saved import FILE_NAME, Handover, read_saved, saved_te
 from gisagent.daemon.jobs.tracked import TrackedJob
 from gisagent.daemon.jobs.view import JobRow
 from gisagent.model.gpu_map import GpuMap
-from gisagent.model.report import DcgmFigures, JobInfo, Report
+from gisagent.model.job_info import JobInfo
+from gisagent.model.report import DcgmFigures, Report
 from gisagent.model.text import quoted
 from gisagent.node.node import Node
 from gisagent.owners.owner import Owner

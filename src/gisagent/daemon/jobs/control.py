@@ -8,7 +8,7 @@ from gisagent.daemon.jobs.tracked import TrackedJob
 from gisagent.jobs.identity import parse_job_id
 from gisagent.model.errors import UnavailableError, UsageError
 from gisagent.model.gpu_map import Gpu, GpuMap
-from gisagent.model.report import JobInfo
+from gisagent.model.job_info import JobInfo
 from gisagent.model.report_json import ShapeError, decode
 from gisagent.model.text import quoted
 from gisagent.node.control import Peer

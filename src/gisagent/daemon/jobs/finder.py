@@ -8,7 +8,7 @@ from gisagent.daemon.errands import Errands
 from gisagent.daemon.jobs.shares import Use
 from gisagent.jobs.identity import identify, job_nodes, slurm_job_id
 from gisagent.model.gpu_map import GpuMap
-from gisagent.model.report import JobInfo
+from gisagent.model.job_info import JobInfo
 from gisagent.owners import sluid
 from gisagent.owners.cgroup import NOWHERE, SlurmCgroup
 from gisagent.owners.devices import kubelet_device

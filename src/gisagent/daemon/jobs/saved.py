@@ -13,7 +13,7 @@ from pathlib import Path
 from gisagent.daemon.jobs.tracked import TrackedJob
 from gisagent.daemon.jobs.view import JobRow
 from gisagent.model.errors import UsageError
-from gisagent.model.report import JobInfo
+from gisagent.model.job_info import JobInfo
 from gisagent.model.report_json import decode, encode
 from gisagent.model.text import printable, read_text
 from gisagent.owners.cgroup import SlurmCgroup

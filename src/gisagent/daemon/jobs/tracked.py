@@ -10,7 +10,7 @@ from gisagent.daemon.jobs.view import JobGpuRow, JobRow
 from gisagent.jobs.recording import Recording
 from gisagent.jobs.totals.claims import Claim
 from gisagent.model.gpu_map import Gpu
-from gisagent.model.report import JobInfo
+from gisagent.model.job_info import JobInfo
 from gisagent.model.snapshot import GpuProcess, Snapshot
 from gisagent.owners.cgroup import SlurmCgroup
 from gisagent.owners.owner import Owner

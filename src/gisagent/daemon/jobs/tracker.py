@@ -14,7 +14,8 @@ from gisagent.daemon.jobs.tracked import TrackedJob
 from gisagent.daemon.jobs.view import JobsView
 from gisagent.model.errors import UnavailableError, UsageError
 from gisagent.model.gpu_map import Gpu, GpuMap
-from gisagent.model.report import JobInfo, Report
+from gisagent.model.job_info import JobInfo
+from gisagent.model.report import Report
 from gisagent.model.snapshot import Snapshot
 from gisagent.model.text import quoted
 from gisagent.node.background import finishes, in_background

@@ -15,7 +15,8 @@ from gisagent.jobs.dcgm import ledger
 from gisagent.jobs.dcgm.figures import clean
 from gisagent.model.errors import GisagentError, UnavailableError
 from gisagent.model.gpu_map import Gpu
-from gisagent.model.report import DcgmFigures, JobInfo
+from gisagent.model.job_info import JobInfo
+from gisagent.model.report import DcgmFigures
 from gisagent.model.text import printable
 from gisagent.node.node import Node
 from gisagent.sources.dcgm.connection import EMBEDDED, MIN_KEEP_SECONDS

@@ -17,7 +17,8 @@ from pathlib import Path
 
 from gisagent.jobs.launch.link import Link
 from gisagent.model.errors import UnavailableError
-from gisagent.model.report import JobInfo, Report
+from gisagent.model.job_info import JobInfo
+from gisagent.model.report import Report
 from gisagent.model.report_json import decode
 from gisagent.node.control import Peer
 from gisagent.settings import Settings

@@ -11,7 +11,8 @@ from gisagent.jobs.records.combine import combine, known_max
 from gisagent.jobs.records.spans import Span, held, length, union
 from gisagent.jobs.records.summary import summarise
 from gisagent.model.errors import UsageError
-from gisagent.model.report import MAX_NOTES, GpuReport, JobInfo, Report
+from gisagent.model.job_info import JobInfo
+from gisagent.model.report import MAX_NOTES, GpuReport, Report
 from gisagent.model.report_results import Verdict
 from gisagent.model.text import quoted
 
