@@ -9,7 +9,7 @@ import torch
 
 from gisagent.stress.plan import DTYPES, INJECTABLE
 from gisagent.stress.verdict import check_work
-from gisagent.stress.worker import faults, formats, memory
+from gisagent.stress.worker import bench, faults, formats, memory
 from gisagent.stress.worker.device import Device, as_bits
 from gisagent.stress.worker.load import Load
 from gisagent.stress.worker.products import Products
@@ -173,3 +173,20 @@ def test_the_memory_tests_speed_leaves_out_the_pass_that_loads_its_kernels():
     assert (test.moved_bytes, test.seconds) == (0, 0)
     test.sweep()
     assert test.moved_bytes == memory.TRANSFERS_PER_VISIT * test.size
+
+
+@pytest.mark.parametrize("name", ["host_to_device", "device_to_host"])
+@pytest.mark.parametrize("leg", [0, 1])
+def test_one_bad_copy_among_a_host_links_round_trips_is_caught(monkeypatch, name, leg):
+    assert max(bench._copy(CPU, name, CPU, 0.05)["rates"]) > 0
+    timed_each, errors = CPU.timed_each, [1]
+
+    def spoil_once(copies):
+        def spoilt():
+            copies[leg]()[7] ^= errors.pop() if errors else 0
+
+        return timed_each([*copies[:leg], spoilt, *copies[leg + 1 :]])
+
+    monkeypatch.setattr(CPU, "timed_each", spoil_once)
+    with pytest.raises(bench.WrongResultError):
+        bench._copy(CPU, name, CPU, 0.05)

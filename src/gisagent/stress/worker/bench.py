@@ -23,7 +23,7 @@ SAMPLES = 8
 WARM_UP_SHARE = 0.4  # Of a measurement's time: clocks take that long to settle at the power cap.
 COPY_BYTES = 2048 * MIB  # Far beyond any cache.
 LINK_BYTES = 256 * MIB
-PIECE_BYTES = 4 * MIB  # Brief enough to pass between others' bursts of traffic.
+PIECE_BYTES, TRIPS = 4 * MIB, 32
 
 
 class WrongResultError(Exception):
@@ -56,21 +56,19 @@ def _rates(
 def _peak_rates(
     device: Device, source: torch.Tensor, target: torch.Tensor, seconds: float
 ) -> dict[str, Any]:
-    """The rate of the fastest piece in each of several passes.
+    """The fastest copy of each of several batches, and last one copy of the whole.
 
-    Whatever else uses the host's memory slows these copies, by up to a quarter, and nothing
-    speeds them up. The last pass is in one piece, for links so fast that a piece is all overhead.
+    Others' use of the host's memory slows a long copy by up to 40%. A piece that goes to and fro
+    stays in the CPU's cache, and so shows the link alone. On a very fast link the whole wins.
     """
-
-    def fastest(words: int) -> float:
-        pairs = list(zip(source.split(words), target.split(words)))
-        spent = device.timed_each([partial(to.copy_, of, non_blocking=True) for of, to in pairs])
-        return float(max(8 * len(of) / max(each, 1e-9) for (of, _), each in zip(pairs, spent)))
-
-    began, rates = time.monotonic(), [fastest(PIECE_BYTES // 8)]
+    here, there = source[: PIECE_BYTES // 8], target[: PIECE_BYTES // 8]
+    trip = [partial(to.copy_, of, non_blocking=True) for of, to in ((here, there), (there, here))]
+    began, rates = time.monotonic(), []
     while time.monotonic() - began < seconds:
-        rates.append(fastest(PIECE_BYTES // 8))
-    return {"rates": [*rates, fastest(len(source))], "began": began, "ended": time.monotonic()}
+        rates.append(8 * len(here) / max(min(device.timed_each(trip * TRIPS)[::2]), 1e-9))
+    whole = device.timed(lambda: target.copy_(source, non_blocking=True))
+    rates.append(8 * len(source) / max(whole, 1e-9))
+    return {"rates": rates, "began": began, "ended": time.monotonic()}
 
 
 def _compute(device: Device, name: str, seconds: float, fault: Fault) -> dict[str, Any]:
@@ -98,6 +96,8 @@ def _copy(device: Device, name: str, other: Device, seconds: float) -> dict[str,
     source, target = original, copy
     if name == "host_to_device":
         source, target = copy.copy_(original), torch.zeros_like(original)
+    elif with_host:
+        source = original.clone()  # Copies come back to it.
     moved = 2 * size if name == "memory" else size  # Within a card, each byte is read and written.
     if with_host:
         result = _peak_rates(device, source, target, seconds)
