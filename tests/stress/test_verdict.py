@@ -165,6 +165,15 @@ def test_the_time_for_which_a_run_was_suspended_is_not_a_cards_silence():
     assert trial.warnings == []
 
 
+@pytest.mark.parametrize(("now", "between"), [(99, (60, 61)), (60, (60, 99))])
+def test_heat_counts_in_a_round_and_between_rounds(now, between):
+    trial, _ = loaded()
+    name, trial.max_temp = "temperature_celsius", 90
+    sample = Sample(1, {name: now}, extremes={name: between})
+    assert trial.closed_by(Snapshot(1, 1, GpuMap((trial.gpu,)), {trial.uuid: sample}), False)
+    assert [reason.code for reason in trial.ending.reasons] == ["max_temp"]
+
+
 def test_a_long_spell_with_no_temperature_is_warned_of_once():
     trial, running_after = loaded()
     for seconds in (0, 3, 6, 9):

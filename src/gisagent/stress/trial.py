@@ -1,5 +1,6 @@
 """One GPU's part in a run: its worker, and the guards that end it early."""
 
+import math
 import random
 from collections.abc import Iterator, Mapping
 
@@ -154,9 +155,10 @@ class Trial:
         return self.ending is not None
 
     def _too_hot(self, sample: Sample) -> Verdict | None:
-        now = sample.values.get("temperature_celsius")
-        hottest = sample.extremes.get("temperature_celsius", (now, now))[1]
-        if hottest is None or self.max_temp is None or hottest < self.max_temp:
+        # The extremes are of the time between two rounds, and leave out the round's own reading.
+        name = "temperature_celsius"
+        hottest = max([sample.values.get(name, -math.inf), *sample.extremes.get(name, ())])
+        if self.max_temp is None or hottest < self.max_temp:
             return None
         message = f"it reached {hottest:.0f} C, and the limit is {self.max_temp:.0f} C"
         step = "The load was stopped. Check the fans, the airflow and the inlet temperature."
