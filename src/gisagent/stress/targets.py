@@ -65,8 +65,9 @@ def all_ours(gpu_map: GpuMap, offered: Sequence[Gpu]) -> list[Gpu]:
     # If CUDA itself is down, it offers none, and that shows nothing.
     short = promised > len(offered) if _cuda_down(gpu_map) is None else promised >= len(seen)
     given = (card for card in seen if short or card.index.slurm in (allocated or ()))
-    sound = (g for g in offered if g.state not in BROKEN or g.index.cuda is not None)
-    return [*sound, *named, *(card for card in given if card.state in BROKEN)]
+    # A card that CUDA numbers is ours even if NVML finds it broken.
+    certain = (g for g in offered if g.state not in BROKEN or g.index.cuda is not None)
+    return [*certain, *named, *(card for card in given if card.state in BROKEN)]
 
 
 def _cuda_down(gpu_map: GpuMap) -> str | None:
