@@ -196,30 +196,28 @@ def test_a_card_that_falls_silent_as_the_run_ends_does_not_pass(simulate, fault,
     assert (ended, [*map(codes, report["gpus"])]) == (status, [{code}, set()])
 
 
-def test_an_error_in_the_last_moments_fails_a_card_that_is_late_to_tell_of_it(simulate):
-    node = simulate(ONE)
-    with under_load(node) as run:
-        node.simulation.inject("hang")
-        run.process.send_signal(signal.SIGINT)
-        eventually(lambda: not workers_of(run.process.pid))
-        node.simulation.inject("count", name="uncorrectable_ecc_errors", amount=2)
+@pytest.mark.parametrize(
+    ("fault", "details", "late_seconds", "code"),
+    [
         # Longer than one round waits.
-        time.sleep(3)
-        node.simulation.mend("hang")
-        status, report = run.finish()
-    assert (status, codes(report)) == (1, {"uncorrectable_ecc"})
-
-
-def test_a_card_that_is_too_hot_in_its_closing_reading_fails(simulate):
+        ("count", {"name": "uncorrectable_ecc_errors", "amount": 2}, 3, "uncorrectable_ecc"),
+        ("reading", {"name": "temperature_celsius", "value": 99}, 0, "max_temp"),
+    ],
+    ids=["ecc", "heat"],
+)
+def test_a_fault_that_only_the_closing_reading_shows_fails_the_card(
+    simulate, fault, details, late_seconds, code
+):
     node = simulate(ONE)
     with under_load(node) as run:
         node.simulation.inject("hang")
         run.process.send_signal(signal.SIGINT)
         eventually(lambda: not workers_of(run.process.pid))
-        node.simulation.inject("reading", name="temperature_celsius", value=99)
+        node.simulation.inject(fault, **details)
+        time.sleep(late_seconds)
         node.simulation.mend("hang")
         status, report = run.finish()
-    assert (status, codes(report)) == (1, {"max_temp"})
+    assert (status, codes(report)) == (1, {code})
 
 
 @pytest.mark.case("S3")
