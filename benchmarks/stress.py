@@ -54,7 +54,7 @@ class Meter:
         return linear_regression(*zip(*steps, strict=True)).slope
 
     def reached(self, watts, start):
-        """When the first 0.3 s at this power began, from ``start`` on."""
+        """When the first 0.35 s at this power began, from ``start`` on."""
         times = [when for when, _ in self._energy[:-5] if when >= start]
         return next((when for when in times if self.watts(when, when + 0.35) >= watts), math.nan)
 

@@ -59,7 +59,7 @@ def _peak_rates(
     """The fastest copy of each of several batches, and last one copy of the whole.
 
     Others' use of the host's memory slows a long copy by up to 40%. A piece that goes to and fro
-    stays in the CPU's cache, and so shows the link alone. On a very fast link the whole wins.
+    can stay in the CPU's cache, and is hardly slowed. On a very fast link the whole wins.
     """
     here, there = source[: PIECE_BYTES // 8], target[: PIECE_BYTES // 8]
     trip = [partial(to.copy_, of, non_blocking=True) for of, to in ((here, there), (there, here))]
