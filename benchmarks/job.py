@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 from statistics import fmean, median, stdev
 
-SOURCE = Path(__file__).resolve().parents[1] / "src"
+SOURCE = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(SOURCE))
 
 PARTS = ("short", "throughput", "wall", "long")

@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT / "src"), str(ROOT)]
+sys.path[:0] = [str(ROOT)]
 
 from gisagent.jobs.records.store import write_record  # noqa: E402
 from gisagent.model.snapshot import GpuProcess  # noqa: E402
@@ -44,7 +44,7 @@ def record_job(folder, seconds, interval, **job):
 def measure(*arguments, stdout=subprocess.DEVNULL):
     """Wall seconds, CPU seconds and peak resident MB of a Python process."""
     started = time.monotonic()
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "src")}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     command = [sys.executable, *map(str, arguments)]
     process = subprocess.Popen(command, env=environment, stdout=stdout)
     _, process.returncode, usage = os.wait4(process.pid, 0)

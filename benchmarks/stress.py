@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 from statistics import fmean, linear_regression
 
-SOURCE = Path(__file__).resolve().parents[1] / "src"
+SOURCE = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(SOURCE))
 
 from gisagent.stress.plan import DTYPES, INJECTABLE  # noqa: E402

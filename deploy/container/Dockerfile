@@ -8,7 +8,7 @@ ARG CUDA_IMAGE=nvidia/cuda:12.8.1-base-ubuntu24.04
 
 FROM ${PYTHON_IMAGE} AS wheel
 COPY pyproject.toml README.md LICENSE /checkout/
-COPY src /checkout/src
+COPY gisagent /checkout/gisagent
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /checkout
 
 FROM ${PYTHON_IMAGE} AS base
