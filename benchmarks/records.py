@@ -20,8 +20,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT)]
 
-from gisagent.jobs.records.store import write_record  # noqa: E402
 from gisagent.model.snapshot import GpuProcess  # noqa: E402
+from gisagent.records.files import write_record  # noqa: E402
 from tests.records.scripted import GIB, card, owning, recording, snapshot, steady  # noqa: E402
 
 HOUR, MONTH = 3_600, 30 * 86_400

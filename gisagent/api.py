@@ -3,10 +3,10 @@
 from gisagent.jobs.track import track
 from gisagent.mapping.select import select
 from gisagent.mapping.selector import Selector
-from gisagent.model.errors import GisagentError, UsageError
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.node.node import Node
 from gisagent.settings import load_settings
+from gisagent.util.errors import GisagentError, UsageError
 
 __all__ = ["GisagentError", "Gpu", "GpuMap", "gpus", "resolve", "track"]
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from gisagent.model import parsers as parse
-from gisagent.model.errors import UsageError
-from gisagent.model.text import printable, quoted, read_text, suggestion
+from gisagent.util import parsers as parse
+from gisagent.util.errors import UsageError
+from gisagent.util.text import printable, quoted, read_text, suggestion
 
 MAX_CONFIG_BYTES = 64 * 1024
 SYSTEM_STATE_DIR = Path("/var/lib/gisagent")

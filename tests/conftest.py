@@ -15,6 +15,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+pytest_plugins = ["tests.daemon.fixtures", "tests.sources.dcgm_fixtures"]
+
 _STEERING = ("GISAGENT_", "SLURM", "CUDA_VISIBLE", "CUDA_DEVICE", "DCGM_EXPORTER_", "NODE_NAME")
 
 

@@ -10,11 +10,11 @@ import yaml
 from gisagent.cli.options import NODE, Json, options
 from gisagent.cli.output import say, warn
 from gisagent.mapping.select import require_driver
-from gisagent.model.errors import UsageError
-from gisagent.model.files import replace_file
 from gisagent.node.capture import capture
 from gisagent.node.node import Node
 from gisagent.settings import Settings
+from gisagent.util.errors import UsageError
+from gisagent.util.files import replace_file
 
 
 @options(*NODE)

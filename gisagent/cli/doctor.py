@@ -2,13 +2,13 @@
 
 from dataclasses import asdict
 
-from gisagent.cli.doctor_checks import Check, run_checks
 from gisagent.cli.options import NODE, Json, options
 from gisagent.cli.output import print_json
+from gisagent.diagnose.doctor import Check, run_checks
 from gisagent.mapping.select import require_driver
-from gisagent.model.text import printable
 from gisagent.node.node import Node
 from gisagent.settings import Settings
+from gisagent.util.text import printable
 
 
 @options(*NODE, "python", "socket")

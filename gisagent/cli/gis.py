@@ -18,7 +18,6 @@ from gisagent.cli.stress.files import GisCsv, GrowingFile, gis_time
 from gisagent.cli.stress.view import Lines, open_view
 from gisagent.mapping.select import require_driver
 from gisagent.mapping.selector import Selector
-from gisagent.model.errors import UnavailableError, UsageError
 from gisagent.model.gpu_map import GpuMap
 from gisagent.node.node import Node
 from gisagent.reports.render import render
@@ -29,6 +28,7 @@ from gisagent.stress.process import find_python
 from gisagent.stress.runner import run_stress
 from gisagent.stress.session import Session
 from gisagent.stress.verdict import exit_code
+from gisagent.util.errors import UnavailableError, UsageError
 
 SELECTORS = ("--cuda", "--pytorch", "--nvidia-smi", "--pci")
 Text = str | None

@@ -11,11 +11,11 @@ from gisagent.cli.options import NODE
 from gisagent.cli.output import print_json
 from gisagent.jobs.identity import identify, in_slurm_hook, slurm_job_id
 from gisagent.jobs.launch.hooks import require_own_folder
-from gisagent.model import parsers
-from gisagent.model.errors import UnavailableError, UsageError
-from gisagent.model.files import replace_file
 from gisagent.model.job_info import JobInfo
-from gisagent.model.text import printable
+from gisagent.util import parsers
+from gisagent.util.errors import UnavailableError, UsageError
+from gisagent.util.files import replace_file
+from gisagent.util.text import printable
 
 if TYPE_CHECKING:
     from gisagent.model.report import Report
@@ -93,9 +93,9 @@ def _with_missing_nodes(report: "Report") -> "Report":
         return report
     if report.job.nodes in ((), report.hosts):
         return report
-    from gisagent.jobs.records.merge import merge
+    from gisagent.insight.explain import job_reports
 
-    return merge([report])[0]
+    return job_reports([report])[0]
 
 
 def _short(path: Path) -> str:

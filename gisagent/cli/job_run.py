@@ -23,14 +23,14 @@ from gisagent.cli.job_options import (
 from gisagent.cli.options import options
 from gisagent.cli.output import say, warn
 from gisagent.jobs.identity import identify, job_nodes, slurm_job_id
-from gisagent.jobs.launch.anchor import process_lives
-from gisagent.jobs.launch.link import Link
-from gisagent.jobs.launch.watcher import Watcher
+from gisagent.jobs.launch.owner_process import process_lives
+from gisagent.jobs.launch.recorder_process import RecorderProcess
 from gisagent.jobs.launch.wrapper import Command, exit_like
 from gisagent.jobs.plan import Plan
 from gisagent.mapping.selector import Selector
-from gisagent.model.errors import UnavailableError, UsageError
 from gisagent.settings import Settings
+from gisagent.util.channel import Channel
+from gisagent.util.errors import UnavailableError, UsageError
 
 # The longest that the job is kept waiting, in seconds on an idle machine: see `_patience`.
 FIRST_READING_SECONDS = 0.25
@@ -106,8 +106,8 @@ def run(
     exit_like(status)
 
 
-def _start_recorder(plan: Plan, alive: Callable[[], bool], all_nodes: bool) -> Watcher:
-    def work(starter: Link) -> None:
+def _start_recorder(plan: Plan, alive: Callable[[], bool], all_nodes: bool) -> RecorderProcess:
+    def work(starter: Channel) -> None:
         from gisagent.node import spawn
 
         if not all_nodes:
@@ -123,10 +123,10 @@ def _start_recorder(plan: Plan, alive: Callable[[], bool], all_nodes: bool) -> W
             lifetime = Lifetime(alive, listen_for_show(plan.settings))
             record(plan, starter, lifetime, write_text_report, prepare_text_report)
 
-    return Watcher(work, f"gisagent-record {plan.job.id}", warn)
+    return RecorderProcess(work, f"gisagent-record {plan.job.id}", warn)
 
 
-def _finish(watcher: Watcher, status: int, seconds: float) -> None:
+def _finish(watcher: RecorderProcess, status: int, seconds: float) -> None:
     ending = {"exit_code": status} if status >= 0 else {"signal": -status}
     watcher.link.send("stop", monotonic=time.monotonic(), **ending)
     if not watcher.wait_for("done", seconds):

@@ -17,13 +17,13 @@ from gisagent.cli.map_table import aligned
 from gisagent.cli.options import Json, options
 from gisagent.cli.output import print_json, warn
 from gisagent.jobs.launch import standalone
-from gisagent.model.errors import UnavailableError, UsageError
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import Report
-from gisagent.model.report_json import decode
-from gisagent.model.text import printable, quoted
 from gisagent.node.control import NoDaemonError, request
 from gisagent.settings import Settings
+from gisagent.util.errors import UnavailableError, UsageError
+from gisagent.util.text import printable, quoted
+from gisagent.util.typed_json import decode
 
 Folder = Annotated[str | None, output_option("Also look for records in this folder (.).")]
 
@@ -46,12 +46,12 @@ def show(
 @options(*LOOKUP)
 def list_jobs(settings: Settings, output: Folder = None, as_json: Json = False) -> None:
     """List the jobs that are or were recorded on this node."""
-    from gisagent.jobs.records.merge import merge
+    from gisagent.insight.explain import job_reports
 
     live = list(standalone.running(settings, warn).values())
     listed = _ask_daemon(settings, "job_list") or ()
     served = [decode(Report, report) for report in listed]
-    jobs = merge([*live, *served, *_kept(settings, output_folder(output))])
+    jobs = job_reports([*live, *served, *_kept(settings, output_folder(output))])
     running = {run for report in live for run in report.run_ids}
     running |= {run for report in listed if report.get("running") for run in report["run_ids"]}
     if as_json:
@@ -65,7 +65,7 @@ def list_jobs(settings: Settings, output: Folder = None, as_json: Json = False) 
 
 def find_job(settings: Settings, job: JobInfo, folder: Path | None) -> Report | None:
     """All its recordings, merged. Inside a Slurm job that has used the ID, only that job's."""
-    from gisagent.jobs.records.merge import merge
+    from gisagent.insight.explain import job_reports
 
     served = _ask_daemon(settings, "job_show", id=job.id)
     records = [
@@ -76,7 +76,7 @@ def find_job(settings: Settings, job: JobInfo, folder: Path | None) -> Report | 
     records = [record for record in records if record.job.id == job.id]
     ours = job.labels.get("slurm_job_id")
     own = [record for record in records if record.job.labels.get("slurm_job_id") == ours]
-    return next(reversed(merge(own if ours and own else records)), None)
+    return next(reversed(job_reports(own if ours and own else records)), None)
 
 
 def _ask_daemon(settings: Settings, op: str, **arguments: str) -> Any:
@@ -89,7 +89,7 @@ def _ask_daemon(settings: Settings, op: str, **arguments: str) -> Any:
 
 
 def _kept(settings: Settings, folder: Path | None, job_id: str | None = None) -> list[Report]:
-    from gisagent.jobs.records.store import read_records
+    from gisagent.records.files import read_records
 
     # Ours, the stress runs', and those of a daemon of ours that is not running now.
     state = glob.escape(str(settings.state_folder))

@@ -26,21 +26,22 @@ from gisagent.cli.job_show import find_job
 from gisagent.cli.options import Json, options
 from gisagent.cli.output import print_json, say, warn
 from gisagent.jobs.identity import in_slurm_hook, slurm_job_id
-from gisagent.jobs.launch import anchor, standalone
+from gisagent.jobs.launch import owner_process as anchor
+from gisagent.jobs.launch import standalone
 from gisagent.jobs.launch.forks import reserve_standard_descriptors
 from gisagent.jobs.launch.hooks import epilog_status, hook_arguments, require_own_folder
-from gisagent.jobs.launch.link import Link
-from gisagent.jobs.launch.watcher import Watcher
+from gisagent.jobs.launch.recorder_process import RecorderProcess
 from gisagent.jobs.plan import Plan
 from gisagent.mapping.selector import Selector
-from gisagent.model.errors import UnavailableError, UsageError
+from gisagent.mapping.slurm_env import job_gpu_indices
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import Report
-from gisagent.model.report_json import decode, encode
-from gisagent.model.slurm_env import job_gpu_indices
-from gisagent.model.text import printable, quoted
 from gisagent.node.control import NoDaemonError, request
 from gisagent.settings import Settings
+from gisagent.util.channel import Channel
+from gisagent.util.errors import UnavailableError, UsageError
+from gisagent.util.text import printable, quoted
+from gisagent.util.typed_json import decode, encode
 
 FIRST_READING_SECONDS = 15
 
@@ -163,7 +164,7 @@ def _start_alone(plan: Plan, alive: Callable[[], bool]) -> bool:
     if listener is None:
         return False
     with listener:
-        watcher = Watcher(
+        watcher = RecorderProcess(
             lambda starter: _record_alone(plan, own_folder, starter, listener, alive),
             f"gisagent-record {plan.job.id}",
             warn,
@@ -177,10 +178,14 @@ def _start_alone(plan: Plan, alive: Callable[[], bool]) -> bool:
 
 
 def _record_alone(
-    plan: Plan, own_folder: Path, starter: Link, listener: socket.socket, alive: Callable[[], bool]
+    plan: Plan,
+    own_folder: Path,
+    starter: Channel,
+    listener: socket.socket,
+    alive: Callable[[], bool],
 ) -> None:
     from gisagent.jobs.launch.background import Lifetime, record
-    from gisagent.jobs.records.store import write_record
+    from gisagent.records.files import write_record
 
     def publish(report: Report, path: Path | None) -> str:
         with contextlib.suppress(OSError):
@@ -217,7 +222,7 @@ def _stop(settings: Settings, job: JobInfo, ending: dict[str, int | None]) -> Re
 
 
 def _keep(report: Report, folder: Path) -> None:
-    from gisagent.jobs.records.store import write_record
+    from gisagent.records.files import write_record
 
     try:
         write_text_report(report, write_record(folder, report))

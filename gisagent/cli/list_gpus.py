@@ -8,9 +8,9 @@ from gisagent.cli.map_table import map_table
 from gisagent.cli.options import CACHE, NODE, Json, options
 from gisagent.cli.output import print_json
 from gisagent.mapping.select import require_driver
-from gisagent.model.errors import UsageError
 from gisagent.node.node import Node
 from gisagent.settings import Settings
+from gisagent.util.errors import UsageError
 
 
 @options(*NODE, *CACHE, "python")

@@ -3,14 +3,14 @@
 import time
 from dataclasses import replace
 
-from gisagent.model.errors import UnavailableError, UsageError
 from gisagent.model.gpu_map import Gpu, GpuMap
-from gisagent.model.text import quoted
-from gisagent.node.background import finishes, in_background
 from gisagent.node.node import Node
 from gisagent.owners.cuda_view import BASES, CudaView, cuda_view
 from gisagent.owners.process import GpuPids, Process, read_environment, read_process
 from gisagent.owners.sluid import slurm_job_id
+from gisagent.util.errors import UnavailableError, UsageError
+from gisagent.util.text import quoted
+from gisagent.util.threads import finishes, in_background
 
 # Reading the environment of a process that is stuck in the driver blocks.
 ENVIRONMENT_SECONDS = 10

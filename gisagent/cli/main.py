@@ -11,7 +11,7 @@ import typer
 
 from gisagent import __version__
 from gisagent.cli.output import say
-from gisagent.model.errors import GisagentError
+from gisagent.util.errors import GisagentError
 
 COMMANDS = {
     "list": "list_gpus:command",

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from gisagent.model.gpu_map import Gpu, GpuMap, state_sentence, usual_number
-from gisagent.model.text import printable
+from gisagent.util.text import printable
 
 _COLUMNS = {
     "nvidia_smi": "nvidia-smi",

@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 
-from gisagent.model.text import printable
+from gisagent.util.text import printable
 
 
 def print_json(value: object) -> None:

@@ -9,16 +9,16 @@ import typer
 
 from gisagent.cli.options import Json, options
 from gisagent.cli.output import warn
+from gisagent.insight.explain import job_reports
 from gisagent.jobs.identity import parse_job_id
-from gisagent.jobs.records.merge import merge
-from gisagent.jobs.records.store import read_records
-from gisagent.model import parsers
-from gisagent.model.errors import UsageError
 from gisagent.model.report import Report
-from gisagent.model.report_words import some
-from gisagent.model.text import printable, quoted
+from gisagent.records.files import read_records
 from gisagent.reports.render import FORMATS, parse_format, render
 from gisagent.settings import Settings
+from gisagent.util import parsers
+from gisagent.util.errors import UsageError
+from gisagent.util.text import printable, quoted
+from gisagent.util.words import some
 
 
 @options("outlier_percent", "config")
@@ -45,7 +45,7 @@ def command(
     records = read_records(places, warn, job_id=job_id, series=chosen == "html")
     if not records:
         raise UsageError(_nothing_found(places, job_id))
-    reports = merge(records)
+    reports = job_reports(records)
     for report in reports:
         for caveat in _unsaid(report, chosen):
             warn(f"job {quoted(report.job.id)} {caveat}")

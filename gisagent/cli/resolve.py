@@ -9,9 +9,9 @@ from gisagent.cli.output import print_json, say, warn
 from gisagent.jobs.selection import choose
 from gisagent.mapping.select import number_of, require_driver
 from gisagent.mapping.selector import Selector, parse_kind
-from gisagent.model.errors import UnavailableError
 from gisagent.node.node import Node
 from gisagent.settings import Settings
+from gisagent.util.errors import UnavailableError
 
 
 @options(*NODE, *CACHE)

@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 
 from gisagent.cli.options import NODE, options
-from gisagent.daemon.dcgm_exporter.variables import exporter_settings, milliseconds
 from gisagent.daemon.log import Level, Log
-from gisagent.model.text import printable
+from gisagent.daemon.metrics.dcgm_exporter.variables import exporter_settings, milliseconds
 from gisagent.settings import ROWS, Settings, load_settings
+from gisagent.util.text import printable
 
 _SETTINGS = (
     *("listen", "interval", "web_config_file", "textfile", "expose_names", "socket"),

@@ -8,23 +8,23 @@ from typing import Any
 
 from gisagent import __version__
 from gisagent.daemon import published
-from gisagent.daemon.catalog import METRICS
-from gisagent.daemon.dcgm_exporter.metrics import DcgmExporter
-from gisagent.daemon.exposition import Exposition, labels
-from gisagent.daemon.jobs.tracker import JobTracker
 from gisagent.daemon.log import Log, describe_fault
-from gisagent.daemon.node_metrics import export_node, export_peaks
-from gisagent.daemon.owner_metrics import export_owners
+from gisagent.daemon.metrics.catalog import METRICS
+from gisagent.daemon.metrics.dcgm_exporter.metrics import DcgmExporter
+from gisagent.daemon.metrics.exposition import Exposition, labels
+from gisagent.daemon.metrics.jobs import export_owners
+from gisagent.daemon.metrics.node import export_node, export_peaks
 from gisagent.daemon.privacy import nameless_view
 from gisagent.daemon.privileges import find_privileges
 from gisagent.daemon.state import NodeState
-from gisagent.daemon.watch import Watch
-from gisagent.model.errors import UnavailableError, UsageError
+from gisagent.daemon.state_builder import StateBuilder
 from gisagent.model.gpu_map import sick_cards
 from gisagent.model.snapshot import Snapshot
-from gisagent.model.text import quoted
 from gisagent.node.control import Peer
 from gisagent.node.node import Node
+from gisagent.tracking.tracker import JobTracker
+from gisagent.util.errors import UnavailableError, UsageError
+from gisagent.util.text import quoted
 
 
 class Agent:
@@ -41,17 +41,17 @@ class Agent:
         self.url: str | None = None
         # Goes up whenever a scrape could come out differently.
         self.revision = 0
-        self._watch = Watch(settings, log)
+        self._state_builder = StateBuilder(settings, log)
         self._started = time.time()
         self._rounds = self._faults = 0
         self._last_fault = ""
 
     @property
     def state(self) -> NodeState:
-        return self._watch.state.as_of(time.monotonic(), self.settings.interval)
+        return self._state_builder.state.as_of(time.monotonic(), self.settings.interval)
 
     def take_round(self, *, everything: bool = False) -> None:
-        if self._watch.state.paused:
+        if self._state_builder.state.paused:
             return
         try:
             snapshot = self._node.snapshot(detail=self.jobs.detail, everything=everything)
@@ -84,7 +84,7 @@ class Agent:
         now, state, view = time.monotonic(), self.state, self.jobs.view
         scrape = Exposition()
         export_node(scrape, state, now)
-        export_peaks(scrape, state, self._watch.peaks.highest(now, scrape=not textfile))
+        export_peaks(scrape, state, self._state_builder.peaks.highest(now, scrape=not textfile))
         export_owners(
             scrape,
             view if names else nameless_view(view),
@@ -101,10 +101,10 @@ class Agent:
         return scrape.render(metrics, openmetrics=openmetrics)
 
     def _observe(self, snapshot: Snapshot) -> None:
-        self._watch.observe(snapshot)
+        self._state_builder.observe(snapshot)
         self._rounds += 1
         if self.dcgm_exporter:
-            self.dcgm_exporter.observe(self._watch.state)
+            self.dcgm_exporter.observe(self._state_builder.state)
 
     def _export_self(self, scrape: Exposition) -> None:
         build = labels(version=__version__, python_version=sys.version.split()[0])
@@ -127,14 +127,14 @@ class Agent:
     def _set_paused(self, paused: bool, peer: Peer) -> dict[str, object]:
         if not peer.privileged:
             raise UnavailableError("only root or the daemon's own user may pause or resume it.")
-        changed = paused != self._watch.state.paused
+        changed = paused != self._state_builder.state.paused
         if changed and paused:
             # A reset zeroes the counters, so the jobs' totals get their last values first.
             self.take_round(everything=True)
-            self._watch.pause()
+            self._state_builder.pause()
             self.jobs.paused = True
         elif changed:
-            self._watch.resume()
+            self._state_builder.resume()
             self.jobs.paused = False
             self.take_round(everything=True)
         if changed:

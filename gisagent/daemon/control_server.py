@@ -12,9 +12,9 @@ from typing import Any
 
 from gisagent.daemon.connections import TooLongError, receive, send
 from gisagent.daemon.log import Log, describe_fault
-from gisagent.model.errors import GisagentError, UnavailableError, UsageError
-from gisagent.model.text import printable
 from gisagent.node.control import MAX_REQUEST_BYTES, SYSTEM_FOLDER, Peer
+from gisagent.util.errors import GisagentError, UnavailableError, UsageError
+from gisagent.util.text import printable
 
 Operate = Callable[[str, dict[str, Any], Peer], object]
 

@@ -11,19 +11,19 @@ from typing import Any
 
 from gisagent.daemon.agent import Agent
 from gisagent.daemon.systemd import Systemd
-from gisagent.model.errors import UnavailableError
 from gisagent.node.control import Peer
+from gisagent.util.errors import UnavailableError
 
 MAX_WAITING_PER_USER = 64
 SLOW_WORK_SECONDS = 25
 
-Errand = tuple[Future[object], str, dict[str, Any], Peer]
+Call = tuple[Future[object], str, dict[str, Any], Peer]
 
 
 class Loop:
     def __init__(self, agent: Agent, systemd: Systemd) -> None:
         self._agent, self._systemd = agent, systemd
-        self._errands: queue.SimpleQueue[Errand | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._waiting: Counter[int] = Counter()
         self._lock = threading.Lock()
         self._stopping = False
@@ -40,11 +40,11 @@ class Loop:
             self._systemd.feed_watchdog()
             wait = min(due, self._systemd.watchdog_due) - time.monotonic()
             try:
-                errand = self._errands.get(timeout=max(wait, 0))
+                call = self._calls.get(timeout=max(wait, 0))
             except queue.Empty:
                 continue
-            if errand is not None:
-                future, op, arguments, peer = errand
+            if call is not None:
+                future, op, arguments, peer = call
                 try:
                     future.set_result(self._agent.operate(op, arguments, peer))
                 except Exception as error:
@@ -53,7 +53,7 @@ class Loop:
     def stop(self) -> None:
         """Safe in a signal handler."""
         self._stopping = True
-        self._errands.put(None)
+        self._calls.put(None)
 
     def operate(self, op: str, arguments: dict[str, Any], peer: Peer) -> object:
         """From another thread: have the loop do it, and wait."""
@@ -63,7 +63,7 @@ class Loop:
             self._waiting[peer.uid] += 1
         try:
             future: Future[object] = Future()
-            self._errands.put((future, op, arguments, peer))
+            self._calls.put((future, op, arguments, peer))
             result = future.result()
             # Work that waits for the disk or for DCGM is awaited here, off the loop.
             return result.result(SLOW_WORK_SECONDS) if isinstance(result, Future) else result

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from gisagent.daemon.jobs.view import JobRow, JobsView, ProcessRow
 from gisagent.model.report import GpuReport, ProcessReport, Report
+from gisagent.tracking.view import JobRow, JobsView, ProcessRow
 
 PUBLIC_PREFIX = "pod-"
 _PLAIN_LABELS = ("scheduler", "partition")

@@ -10,14 +10,14 @@ from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
-from gisagent.daemon.errands import Errands
-from gisagent.daemon.exposition import Exposition, labels
 from gisagent.daemon.log import Log
-from gisagent.model.errors import UsageError
-from gisagent.model.files import replace_file
-from gisagent.model.text import printable, quoted, read_text, suggestion
+from gisagent.daemon.metrics.exposition import Exposition, labels
 from gisagent.node.control import Peer
 from gisagent.owners.process import user_name
+from gisagent.util.errors import UsageError
+from gisagent.util.files import replace_file
+from gisagent.util.text import printable, quoted, read_text, suggestion
+from gisagent.util.threads import SerialExecutor
 
 RESULTS = ("pass", "fail", "inconclusive")
 PROGRESS_SECONDS = 15
@@ -102,7 +102,7 @@ class Published:
 
     def __init__(self, path: Path, log: Log) -> None:
         self._path, self._log = path, log
-        self._errands = Errands("published")
+        self._executor = SerialExecutor("published")
         self._tables: dict[str, Entries] = {op: {} for op in OPERATIONS}
         if os.path.exists(path):
             try:
@@ -123,11 +123,11 @@ class Published:
             running = self._tables["stress_progress"].items()
             self._tables["stress_progress"] = {u: e for u, e in running if u not in entries}
         # A save that still waits for the disk will write this result too.
-        if op in _KEPT and not self._errands.waiting:
-            self._errands.submit(self._save)
+        if op in _KEPT and not self._executor.waiting:
+            self._executor.submit(self._save)
 
     def close(self) -> None:
-        self._errands.drain(CLOSE_SECONDS)
+        self._executor.drain(CLOSE_SECONDS)
 
     def verdict(self, uuid: str) -> str | None:
         """``running``, or the last result."""

@@ -8,21 +8,21 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from gisagent import __version__
-from gisagent.daemon import address
 from gisagent.daemon.agent import Agent
 from gisagent.daemon.connections import Connections
 from gisagent.daemon.control_server import ControlServer, listen_for_control
-from gisagent.daemon.dcgm_exporter.metrics import DcgmExporter
+from gisagent.daemon.http import address
+from gisagent.daemon.http.routes import Routes
+from gisagent.daemon.http.web import WebServer
 from gisagent.daemon.log import Log
 from gisagent.daemon.loop import Loop
-from gisagent.daemon.routes import Routes
+from gisagent.daemon.metrics.dcgm_exporter.metrics import DcgmExporter
+from gisagent.daemon.metrics.textfile import Textfile
 from gisagent.daemon.systemd import Systemd
-from gisagent.daemon.textfile import Textfile
-from gisagent.daemon.web import WebServer
-from gisagent.model.errors import UnavailableError
 from gisagent.node.control import listening_path
 from gisagent.node.node import Node
 from gisagent.settings import Settings
+from gisagent.util.errors import UnavailableError
 
 # The first clients wait this long for the first readings, rather than get an empty page.
 FIRST_ROUND_SECONDS = 5
@@ -36,7 +36,7 @@ def serve(settings: Settings, log: Log) -> None:
     config = None
     if settings.web_config_file:
         # OpenSSL, bcrypt and YAML cost memory, and are loaded only for those who use them.
-        from gisagent.daemon.web_config import WebConfigFile
+        from gisagent.daemon.http.web_config import WebConfigFile
 
         config = WebConfigFile(settings.web_config_file, log)
     drop_in = None

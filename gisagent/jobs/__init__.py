@@ -1,1 +1,1 @@
-"""Recording jobs: totals, DCGM groups, storage and merging."""
+"""Recording a job: the recorder, the job client, launching, and DCGM groups."""

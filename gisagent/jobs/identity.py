@@ -6,11 +6,11 @@ import time
 from collections.abc import Mapping
 from typing import Literal
 
-from gisagent.jobs.hostlist import expand_hostlist
-from gisagent.model.errors import UsageError
 from gisagent.model.job_info import JobInfo
-from gisagent.model.text import quoted
 from gisagent.owners.process import user_name
+from gisagent.util.errors import UsageError
+from gisagent.util.hostlist import expand_hostlist
+from gisagent.util.text import quoted
 
 MAX_ID_CHARACTERS = 200
 # Slurm numbers its batch, extern and interactive steps from here up.

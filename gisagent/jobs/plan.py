@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gisagent.mapping.selector import Selector
-from gisagent.model.errors import UsageError
 from gisagent.model.job_info import JobInfo
 from gisagent.settings import Settings
+from gisagent.util.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from gisagent.jobs.recording import Judge, Recording
-from gisagent.jobs.records.checkpoints import Checkpoints
-from gisagent.jobs.records.store import record_path
-from gisagent.jobs.totals.claims import Identify, claims, descends_from
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import DcgmFigures, Report
 from gisagent.model.snapshot import Snapshot
-from gisagent.node.background import finishes, in_background
 from gisagent.node.node import Node
+from gisagent.records.checkpoints import Checkpoints
+from gisagent.records.files import record_path
+from gisagent.records.totals.claims import Identify, claims, descends_from
+from gisagent.util.threads import finishes, in_background
 
 # A checkpoint is due after this long, and a round comes at least as often: a record is never
 # more than twice this behind.

@@ -5,15 +5,16 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
+from gisagent.insight.explain import explain
 from gisagent.jobs.dcgm.comparison import with_dcgm
-from gisagent.jobs.records.summary import summarise
-from gisagent.jobs.totals.claims import Identify
-from gisagent.jobs.totals.gpu import GpuTotals
-from gisagent.jobs.totals.running import MAX_POINTS
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import MAX_NOTES, DcgmFigures, Report
 from gisagent.model.snapshot import Snapshot
+from gisagent.records.summary import summarise
+from gisagent.records.totals.claims import Identify
+from gisagent.records.totals.gpu import GpuTotals
+from gisagent.records.totals.running import MAX_POINTS
 
 # Shared by all of a record's GPUs, so that a node of 56 slices also stays under 1 MB.
 POINTS_PER_RECORD = 16 * MAX_POINTS
@@ -130,4 +131,4 @@ class Recording:
         )
         hosts, notes = (self._host,), tuple(self._notes)
         report = Report(job, self._simulated, (self.run_id,), hosts, gpus=gpus, notes=notes)
-        return summarise(judge(report) if judge else report)
+        return explain(summarise(judge(report) if judge else report))

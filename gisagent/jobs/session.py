@@ -8,15 +8,15 @@ from gisagent.jobs.identity import in_slurm_hook, slurm_job_id
 from gisagent.jobs.plan import Plan, time_limit
 from gisagent.jobs.recorder import Recorder
 from gisagent.jobs.selection import choose
-from gisagent.jobs.totals.claims import claims, descends_from
 from gisagent.mapping.select import usable
-from gisagent.model.errors import UnavailableError
+from gisagent.mapping.slurm_env import job_gpu_indices
 from gisagent.model.gpu_map import Gpu, sick_cards
-from gisagent.model.slurm_env import job_gpu_indices
 from gisagent.node.node import Node
 from gisagent.owners.devices import slurm_allocation
 from gisagent.owners.process import Process, read_environment
+from gisagent.records.totals.claims import claims, descends_from
 from gisagent.sources.machine import Machine
+from gisagent.util.errors import UnavailableError
 
 
 def open_node(plan: Plan) -> Node:

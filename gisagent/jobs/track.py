@@ -14,9 +14,9 @@ from gisagent.jobs.plan import Plan
 from gisagent.jobs.recorder import Recorder
 from gisagent.jobs.session import job_gpus, make_recorder, open_node
 from gisagent.mapping.selector import Selector
-from gisagent.model.errors import UsageError
 from gisagent.model.report import Report
 from gisagent.settings import load_settings
+from gisagent.util.errors import UsageError
 
 # Not the warnings module, which a program may have told to raise.
 _log = logging.getLogger("gisagent")

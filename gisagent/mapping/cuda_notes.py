@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from gisagent.model.sighting import Survey
-from gisagent.model.text import quoted
+from gisagent.util.text import quoted
 
 
 def cuda_notes(variables: Mapping[str, str], answer: Survey) -> list[str]:

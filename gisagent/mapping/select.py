@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from gisagent.mapping.selector import NUMBERINGS, Selector
 from gisagent.mapping.slurm import slurm_cards, with_slurm_indices
 from gisagent.model.bus_id import BusPattern
-from gisagent.model.errors import GisagentError, UnavailableError, UsageError
 from gisagent.model.gpu_map import Gpu, GpuMap, sick_cards
-from gisagent.model.text import printable
+from gisagent.util.errors import GisagentError, UnavailableError, UsageError
+from gisagent.util.text import printable
 
 _SOURCES = {"torch": "cuda", "slurm": "nvml"}
 

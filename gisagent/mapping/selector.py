@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from gisagent.model.bus_id import BusPattern
-from gisagent.model.errors import UsageError
-from gisagent.model.text import quoted, suggestion
+from gisagent.util.errors import UsageError
+from gisagent.util.text import quoted, suggestion
 
 MAX_ITEMS = 1_024
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from gisagent.model.errors import UsageError
 from gisagent.model.gpu_map import Gpu, GpuMap
+from gisagent.util.errors import UsageError
 
 Order = dict[int, Gpu]
 

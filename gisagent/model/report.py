@@ -7,9 +7,9 @@ from typing import Any, Literal
 from gisagent.model.gpu_map import Indices
 from gisagent.model.health import Health
 from gisagent.model.job_info import JobInfo
-from gisagent.model.report_json import encode
 from gisagent.model.report_results import BenchResult, Reason, StressResult, Verdict
 from gisagent.model.sighting import GpuState
+from gisagent.util.typed_json import encode
 
 FORMAT_VERSION = 1
 MAX_NOTES = 20

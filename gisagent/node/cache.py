@@ -14,11 +14,11 @@ from typing import Any
 
 from gisagent import __version__
 from gisagent.model.bus_id import BusId
-from gisagent.model.errors import UsageError
-from gisagent.model.files import replace_file
 from gisagent.model.sighting import Sighting, SourceStatus, Survey
-from gisagent.model.text import read_text
 from gisagent.sources.machine import Machine
+from gisagent.util.errors import UsageError
+from gisagent.util.files import replace_file
+from gisagent.util.text import read_text
 
 MAX_BYTES, MAX_ENTRIES = 2**20, 8
 _MARK = "gisagent_map_cache"

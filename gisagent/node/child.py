@@ -10,8 +10,8 @@ import time
 from concurrent.futures import Future
 from typing import Any
 
-from gisagent.model.errors import UnavailableError
 from gisagent.node import spawn
+from gisagent.util.errors import UnavailableError
 
 
 class ChildDiedError(UnavailableError):

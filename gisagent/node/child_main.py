@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import Any, BinaryIO
 
-from gisagent.model.errors import GisagentError, UnavailableError
+from gisagent.util.errors import GisagentError, UnavailableError
 
 _JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _CLOSE_SECONDS = 5

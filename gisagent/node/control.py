@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gisagent.model.errors import UnavailableError, UsageError
-from gisagent.model.text import printable
 from gisagent.settings import Settings
+from gisagent.util.errors import UnavailableError, UsageError
+from gisagent.util.text import printable
 
 SYSTEM_FOLDER = Path("/run/gisagent")
 MAX_REQUEST_BYTES = 64 * 1024

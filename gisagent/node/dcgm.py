@@ -8,16 +8,16 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from gisagent.model.errors import UnavailableError
 from gisagent.model.sighting import SourceStatus, Survey
-from gisagent.model.text import printable
-from gisagent.node.background import in_background
 from gisagent.node.child import Child, ChildDiedError
 from gisagent.settings import Settings
 from gisagent.sources.dcgm import errors
 from gisagent.sources.dcgm.errors import DcgmError
 from gisagent.sources.dcgm.install import DEFAULT_PORT, Installation, find_bindings
 from gisagent.sources.fields import FIELDS
+from gisagent.util.errors import UnavailableError
+from gisagent.util.text import printable
+from gisagent.util.threads import in_background
 
 if TYPE_CHECKING:
     from gisagent.simulator.simulation import Simulation
@@ -30,7 +30,7 @@ EMBED_SECONDS = 30.0
 STUCK_SECONDS = 180.0
 
 
-class DcgmLink:
+class DcgmClient:
     """Starts no child while DCGM is off, is not installed, or has no engine to talk to."""
 
     def __init__(

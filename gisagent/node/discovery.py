@@ -9,17 +9,18 @@ from dataclasses import replace
 from gisagent.mapping.cuda_notes import cuda_notes
 from gisagent.mapping.reconcile import reconcile
 from gisagent.mapping.slurm import with_slurm_indices
+from gisagent.mapping.slurm_env import job_gpu_indices
 from gisagent.model.gpu_map import GpuMap
 from gisagent.model.sighting import Sighting, Survey
-from gisagent.model.slurm_env import job_gpu_indices
-from gisagent.node.background import in_background, survey_by
 from gisagent.node.cache import MapCache, cache_key
-from gisagent.node.dcgm import DcgmLink
-from gisagent.node.nvml import NvmlLink
+from gisagent.node.dcgm import DcgmClient
+from gisagent.node.nvml import NvmlClient
+from gisagent.node.surveys import survey_by
 from gisagent.settings import Settings
 from gisagent.sources.cuda import cuda_variables, read_answer, survey_cuda
 from gisagent.sources.machine import PROBE_SECONDS, Machine
 from gisagent.sources.nvidia_smi import survey_nvidia_smi
+from gisagent.util.threads import in_background
 
 _AUTO_DCGM_SECONDS, _ASKED_DCGM_SECONDS = 3, 15
 _PROBE_RETRY_SECONDS = 60
@@ -27,7 +28,7 @@ _TITLES = {"cuda": "the CUDA driver", "nvidia_smi": "nvidia-smi"}
 
 
 class Discovery:
-    def __init__(self, settings: Settings, machine: Machine, dcgm: DcgmLink) -> None:
+    def __init__(self, settings: Settings, machine: Machine, dcgm: DcgmClient) -> None:
         self._settings, self._machine, self._dcgm = settings, machine, dcgm
         self._cache = MapCache(settings.mapping_file, settings.state_folder)
         self._variables = cuda_variables(os.environ)
@@ -38,7 +39,7 @@ class Discovery:
         self._earlier: dict[str, Sighting] = {}
         self._last: tuple[dict[str, Survey], GpuMap] | None = None
 
-    def find(self, link: NvmlLink) -> GpuMap:
+    def find(self, link: NvmlClient) -> GpuMap:
         """It blocks, under deadlines."""
         settings, first = self._settings, self._last is None
         patient = first and (settings.dcgm_host != "auto" or settings.dcgm_group)

@@ -6,19 +6,19 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from gisagent.model.errors import UnavailableError
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.model.sighting import BROKEN, GpuState, SourceStatus, Survey
 from gisagent.model.snapshot import Snapshot
-from gisagent.node.background import finishes, in_background
-from gisagent.node.dcgm import DcgmLink
+from gisagent.node.dcgm import DcgmClient
 from gisagent.node.discovery import Discovery
-from gisagent.node.nvml import NvmlLink
+from gisagent.node.nvml import NvmlClient
 from gisagent.node.sampler import Sampler
 from gisagent.node.xids import XidCounts
 from gisagent.settings import Settings
 from gisagent.sources.cuda import survey_cuda
 from gisagent.sources.machine import Machine
+from gisagent.util.errors import UnavailableError
+from gisagent.util.threads import finishes, in_background
 
 if TYPE_CHECKING:
     from gisagent.simulator.simulation import Simulation
@@ -40,8 +40,8 @@ class Node:
 
             self.simulation = simulation.Simulation.open(settings)
             self.machine = machine.SimulatedMachine(self.simulation)
-        self.dcgm = DcgmLink(settings, self.simulation, embed_if_absent=embed_dcgm)
-        self._nvml = NvmlLink(self.machine)
+        self.dcgm = DcgmClient(settings, self.simulation, embed_if_absent=embed_dcgm)
+        self._nvml = NvmlClient(self.machine)
         self._discovery = Discovery(settings, self.machine, self.dcgm)
         self._xids = XidCounts(self.machine, pairing_seconds=max(30, 2 * settings.interval))
         self._sampler = Sampler(self.dcgm, self._xids, settings.dcgm_profiling)
@@ -128,7 +128,7 @@ class Node:
         while self._holds_driver() and time.monotonic() < deadline:
             time.sleep(0.05)
         released = surveyed and not self._holds_driver()
-        self._nvml = NvmlLink(self.machine, predecessor=self._nvml)
+        self._nvml = NvmlClient(self.machine, predecessor=self._nvml)
         self._found = self._finding = None
         self._sampler.forget()
         return released

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from gisagent.model.sighting import Sighting, SourceStatus, Survey
 from gisagent.model.snapshot import CardReply
-from gisagent.node.background import survey_by
 from gisagent.node.child import Child, ChildDiedError
 from gisagent.node.spawn import COLLECTOR
+from gisagent.node.surveys import survey_by
 from gisagent.sources.machine import PROBE_SECONDS, Machine
 
 # Replaced children that the driver will not let die. With this many, no more are started.
@@ -18,8 +18,8 @@ MAX_STUCK = 2
 _LATER_SURVEY_SECONDS = 6
 
 
-class NvmlLink:
-    def __init__(self, machine: Machine, predecessor: "NvmlLink | None" = None) -> None:
+class NvmlClient:
+    def __init__(self, machine: Machine, predecessor: "NvmlClient | None" = None) -> None:
         self._machine = machine
         self._lock = threading.Lock()
         self._child: Child | None = None

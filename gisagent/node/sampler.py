@@ -11,12 +11,12 @@ from gisagent.model.field import NvmlGpm, scaled
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.sighting import GpuState
 from gisagent.model.snapshot import CardReply, Reading, Sample
-from gisagent.node.background import finishes
 from gisagent.node.child import ChildDiedError
-from gisagent.node.dcgm import DcgmLink
-from gisagent.node.nvml import NvmlLink
+from gisagent.node.dcgm import DcgmClient
+from gisagent.node.nvml import NvmlClient
 from gisagent.node.xids import XidCounts
 from gisagent.sources.fields import FIELDS
+from gisagent.util.threads import finishes
 
 UNRESPONSIVE_SECONDS = 6
 # How much longer than NVML a round waits for DCGM.
@@ -44,7 +44,7 @@ class _Card:
 
 
 @dataclass
-class Round:
+class SampledRound:
     samples: dict[str, Sample] = field(default_factory=dict)
     # Cards that this round found worse, or better, than the map has them.
     states: dict[str, tuple[GpuState, str | None]] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Round:
 
 
 class Sampler:
-    def __init__(self, dcgm: DcgmLink, xids: XidCounts, profiling: bool) -> None:
+    def __init__(self, dcgm: DcgmClient, xids: XidCounts, profiling: bool) -> None:
         self._dcgm, self._xids = dcgm, xids
         self._dcgm_ids = {
             name: number for number, (name, how) in _DCGM.items() if profiling or not how.profiling
@@ -65,17 +65,17 @@ class Sampler:
 
     def sample(
         self,
-        link: NvmlLink,
+        link: NvmlClient,
         cards: Mapping[str, Gpu],
         detail: Collection[str],
         everything: bool,
         deadline: float,
-    ) -> Round:
+    ) -> SampledRound:
         for uuid in self._cards.keys() - cards.keys():
             if self._cards[uuid].detail:
                 self._cards[uuid].detail = False
                 link.rest(uuid)
-        result, asked = Round(), {}
+        result, asked = SampledRound(), {}
         for uuid, gpu in cards.items():
             card = self._cards.setdefault(uuid, _Card())
             if card.nvml and not card.nvml.done():
@@ -95,7 +95,7 @@ class Sampler:
         return result
 
     def _ask(
-        self, link: NvmlLink, gpu: Gpu, card: _Card, detail: bool, everything: bool
+        self, link: NvmlClient, gpu: Gpu, card: _Card, detail: bool, everything: bool
     ) -> tuple[list[str], Future[dict[int, float]] | None]:
         uuid, now = str(gpu.uuid), time.monotonic()
         # Energy comes first, so that it is read as near to a job's start and end as can be.
@@ -137,7 +137,9 @@ class Sampler:
             return {}
         return {_DCGM[n][0]: scaled(v, _DCGM[n][1].scale) for n, v in future.result().items()}
 
-    def _merge(self, gpu: Gpu, names: list[str], dcgm: dict[str, float], result: Round) -> None:
+    def _merge(
+        self, gpu: Gpu, names: list[str], dcgm: dict[str, float], result: SampledRound
+    ) -> None:
         uuid = str(gpu.uuid)
         card = self._cards[uuid]
         hung = card.nvml is not None and not card.nvml.done()

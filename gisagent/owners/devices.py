@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 from gisagent.mapping.slurm import slurm_cards
-from gisagent.model.errors import UsageError
 from gisagent.model.gpu_map import Gpu, GpuMap
-from gisagent.model.text import quoted
+from gisagent.util.errors import UsageError
+from gisagent.util.text import quoted
 
 _OLD_SLICE = re.compile(r"mig-(gpu-[0-9a-f-]+)/([0-9]{1,4})/([0-9]{1,4})")
 _GKE = re.compile(r"nvidia([0-9]{1,4})(?:/gi([0-9]{1,4}))?(?:/vgpu[0-9]+)?")

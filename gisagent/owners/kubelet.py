@@ -5,12 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
-from gisagent.model.errors import GisagentError
 from gisagent.model.sighting import SourceStatus
 from gisagent.node.child import Child
 from gisagent.owners.pod_resources import CALL_SECONDS, Grant
 from gisagent.settings import Settings
 from gisagent.sources.machine import Machine
+from gisagent.util.errors import GisagentError
 
 DEFAULT_SOCKET = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
 POD_LOGS = "/var/log/pods"

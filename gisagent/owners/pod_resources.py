@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gisagent.model.errors import UnavailableError
+from gisagent.util.errors import UnavailableError
 
 # gRPC's own limit of 4 MiB is passed on busy nodes.
 MAX_REPLY_BYTES = 64 * 2**20
@@ -32,7 +32,7 @@ class PodResources:
         try:
             import grpc
         except ImportError:
-            from gisagent.model.advice import install_command
+            from gisagent.util.advice import install_command
 
             raise UnavailableError(
                 f"grpcio is not installed. Run `{install_command('grpcio')}`."

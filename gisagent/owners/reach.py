@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from gisagent.mapping.slurm import slurm_cards
-from gisagent.model.errors import GisagentError
+from gisagent.mapping.slurm_env import job_gpu_indices
 from gisagent.model.gpu_map import Gpu, GpuMap
-from gisagent.model.slurm_env import job_gpu_indices
 from gisagent.owners.devices import device_by_uuid
 from gisagent.owners.process import Process
 from gisagent.sources.machine import Machine
+from gisagent.util.errors import GisagentError
 
 _DEVICE_FILE = re.compile(r"nvidia([0-9]{1,4})")
 

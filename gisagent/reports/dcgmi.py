@@ -6,7 +6,7 @@ from dataclasses import astuple
 from itertools import groupby
 
 from gisagent.model.report import SLOWDOWNS, GpuReport, Range, Report
-from gisagent.model.text import printable
+from gisagent.util.text import printable
 
 _TOP = f"+{'-' * 78}+"
 _RULE = f"+{'=' * 36}+{'=' * 41}+"

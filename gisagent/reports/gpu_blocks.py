@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from gisagent.model.report import SLOWDOWNS, DcgmFigures, Figures, GpuReport, Range
-from gisagent.model.report_words import UNKNOWN, duration, percent, plural, scaled, size
 from gisagent.reports.blocks import Block, Table, without_empty_columns
+from gisagent.util.words import UNKNOWN, duration, percent, plural, scaled, size
 
 Writer = Callable[[float | None], str]
 

@@ -5,21 +5,21 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from gisagent.jobs.records.total import total_of
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import Figures, GpuReport, Range, Report
-from gisagent.model.report_words import (
+from gisagent.records.labels import gpu_labels
+from gisagent.records.total import total_of
+from gisagent.reports.blocks import Block, Remark, Remarks, Table, Tone, without_empty_columns
+from gisagent.reports.gpu_blocks import celsius, watts
+from gisagent.util.words import (
     UNKNOWN,
     duration,
-    gpu_labels,
     percent,
     plural,
     scaled,
     size,
     some,
 )
-from gisagent.reports.blocks import Block, Remark, Remarks, Table, Tone, without_empty_columns
-from gisagent.reports.gpu_blocks import celsius, watts
 
 # With more GPUs than this, the overview has a row for each node; then only the first nodes.
 MAX_GPU_ROWS = 32

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from gisagent import __version__
 from gisagent.model.report import Range, Report
-from gisagent.model.report_words import duration, gpu_labels, percent, plural, scaled, size
-from gisagent.model.text import printable
+from gisagent.records.labels import gpu_labels
 from gisagent.reports.blocks import Block, Remarks, Table, Tone
 from gisagent.reports.gpu_blocks import gpu_facts, gpu_tables, watts
 from gisagent.reports.job_blocks import MAX_GPU_ROWS, ending, facts, findings, overview, title
@@ -20,6 +19,8 @@ from gisagent.reports.result_blocks import (
     verdict_line,
 )
 from gisagent.reports.text import SIMULATED
+from gisagent.util.text import printable
+from gisagent.util.words import duration, percent, plural, scaled, size
 
 _TONES: dict[str, Tone] = {
     **dict.fromkeys(("pass", "healthy"), "good"),

@@ -8,11 +8,11 @@ from html import escape
 from itertools import filterfalse
 from statistics import fmean
 
-from gisagent.jobs.totals.running import MAX_POINTS
 from gisagent.model.report import GpuReport, Report
-from gisagent.model.report_words import gpu_labels
-from gisagent.model.text import printable
+from gisagent.records.labels import gpu_labels
+from gisagent.records.totals.running import MAX_POINTS
 from gisagent.reports.gpu_blocks import READINGS
+from gisagent.util.text import printable
 
 # With more GPUs than colours, a plot shows their mean, within a band from lowest to highest.
 COLOURS = 8

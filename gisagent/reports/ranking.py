@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from gisagent.insight.outliers import is_crowded, layouts, slow_ones
 from gisagent.model.report import GpuReport, Report
-from gisagent.model.report_words import gpu_labels
-from gisagent.stress.outliers import is_crowded, layouts, slow_ones
+from gisagent.records.labels import gpu_labels
 
 Layout = tuple[str, ...]
 # Kind, model, type (None for memory bandwidth), the product's shape and the card's layout.

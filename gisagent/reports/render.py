@@ -3,16 +3,16 @@
 import json
 from collections.abc import Sequence
 
-from gisagent.model.errors import UsageError
 from gisagent.model.report import FORMAT_VERSION, Report
-from gisagent.model.report_json import encode
-from gisagent.model.text import quoted, suggestion
 from gisagent.reports.dcgmi import as_dcgmi
 from gisagent.reports.page import as_html
 from gisagent.reports.ranking import rank
 from gisagent.reports.spreadsheet import as_csv
 from gisagent.reports.text import as_text
 from gisagent.settings import Settings
+from gisagent.util.errors import UsageError
+from gisagent.util.text import quoted, suggestion
+from gisagent.util.typed_json import encode
 
 FORMATS = ("text", "json", "csv", "html", "dcgmi")
 

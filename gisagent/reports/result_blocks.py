@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from gisagent.model.report import GpuReport, Range, Report
 from gisagent.model.report_results import WORST_FIRST, BenchResult, Rate, StressResult
-from gisagent.model.report_words import UNKNOWN, gpu_labels, percent, plural, scaled, size
+from gisagent.records.labels import gpu_labels
 from gisagent.reports.blocks import Block, Remark, Remarks, Table, Tone, without_empty_columns
 from gisagent.reports.gpu_blocks import celsius, count, watts
 from gisagent.reports.ranking import Ranking
+from gisagent.util.words import UNKNOWN, percent, plural, scaled, size
 
 MAX_ROWS = 32
 # A long ranking shows this many at each end, and the outliers.

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from gisagent.model.gpu_map import Indices
 from gisagent.model.report import ERROR_COUNTS, RANGES, SLOWDOWNS, GpuReport, Report
-from gisagent.model.text import printable
+from gisagent.util.text import printable
 
 _JOB = ("id", "name", "kind", "user", "cluster", "restart", "exit_code", "signal", "complete")
 _STRESS = ("dtype", "flops_per_second", "load_power_watts", "products_checked", "wrong_results")

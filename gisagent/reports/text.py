@@ -5,8 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 from gisagent.model.report import Range, Report
-from gisagent.model.report_words import duration, gpu_labels, percent, plural, scaled, size
-from gisagent.model.text import printable
+from gisagent.records.labels import gpu_labels
 from gisagent.reports.blocks import Block, Remarks, Table
 from gisagent.reports.gpu_blocks import gpu_facts, gpu_tables
 from gisagent.reports.job_blocks import facts, findings, overview, title
@@ -17,6 +16,8 @@ from gisagent.reports.result_blocks import (
     verdict_blocks,
     verdict_line,
 )
+from gisagent.util.text import printable
+from gisagent.util.words import duration, percent, plural, scaled, size
 
 WIDTH = 100
 MAX_DETAILED_GPUS = 16

@@ -8,12 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gisagent.model import parsers
 from gisagent.model.bus_id import BusId, BusPattern
-from gisagent.model.durations import parse_duration
-from gisagent.model.errors import UsageError
-from gisagent.model.text import printable, quoted, read_text, suggestion
-from gisagent.model.yaml_text import parse_yaml
 from gisagent.simulator.spec import (
     FAULT_FAMILIES,
     FAULT_KINDS,
@@ -24,6 +19,11 @@ from gisagent.simulator.spec import (
     Slice,
 )
 from gisagent.sources.fields import FIELDS
+from gisagent.util import parsers
+from gisagent.util.durations import parse_duration
+from gisagent.util.errors import UsageError
+from gisagent.util.text import printable, quoted, read_text, suggestion
+from gisagent.util.yaml_text import parse_yaml
 
 BUILT_IN = ("workstation", "server", "mig", "slurm")
 MAX_BYTES, MAX_CARDS, MAX_SLICES, MAX_FAULTS = 2**20, 64, 7, 1_000

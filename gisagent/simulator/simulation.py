@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gisagent.model import parsers
-from gisagent.model.errors import UsageError
 from gisagent.model.field import COUNTER
-from gisagent.model.files import nearest_existing
 from gisagent.settings import Settings
 from gisagent.simulator import physics
 from gisagent.simulator.spec import FAULT_FAMILIES, FAULT_KINDS, Card, Fault, Load, NodeSpec, Slice
 from gisagent.simulator.state import StateFile
 from gisagent.sources.fields import FIELDS
+from gisagent.util import parsers
+from gisagent.util.errors import UsageError
+from gisagent.util.files import nearest_existing
 
 
 class Simulation:

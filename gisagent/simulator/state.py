@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from gisagent.model.files import replace_file
 from gisagent.simulator.physics import History
 from gisagent.simulator.spec import Fault, Load
+from gisagent.util.files import replace_file
 
 FIRST_MADE_UP_PID = 5_000_000
 

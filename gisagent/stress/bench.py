@@ -9,11 +9,11 @@ from typing import Any
 from gisagent.model.report import Report
 from gisagent.model.report_results import BenchResult, Rate, Verdict
 from gisagent.stress import causes
+from gisagent.stress.gpu_run import GpuRun
 from gisagent.stress.plan import DTYPES
 from gisagent.stress.process import Message
 from gisagent.stress.session import Session
 from gisagent.stress.targets import label
-from gisagent.stress.trial import Trial
 from gisagent.stress.verdict import Outcome, wrong_result
 
 # The power reading is a mean over the last second: only later ones are of this work alone.
@@ -31,8 +31,8 @@ SCORED = ("fp32", "fp16", "memory")
 class _Card:
     """One GPU's measurements so far."""
 
-    def __init__(self, trial: Trial) -> None:
-        self.trial = trial
+    def __init__(self, gpu_run: GpuRun) -> None:
+        self.gpu_run = gpu_run
         self.rates: dict[str, Rate] = {}
         self.failed: set[str] = set()
         self.peers: dict[str, Rate] = {}
@@ -56,15 +56,15 @@ class _Card:
     def unmeasured(self, name: str, reply: Message, measurer: "_Card") -> None:
         cause = causes.explain(reply, started=True)
         if cause.result == "fail":  # After such an error, every call in that worker fails.
-            measurer.trial.end(cause)
+            measurer.gpu_run.end(cause)
         else:
             message = f"{name} was not measured: {cause.reasons[0].message}"
-            self.trial.warn("unmeasured", message, cause.reasons[0].next_step)
+            self.gpu_run.warn("unmeasured", message, cause.reasons[0].next_step)
 
     def outcome(self, interrupted: bool) -> Outcome:
-        trial, rates = self.trial, self.rates
-        parts = [*self.faults, *filter(None, [trial.ending])]
-        if not trial.ending and (interrupted or not rates):
+        gpu_run, rates = self.gpu_run, self.rates
+        parts = [*self.faults, *filter(None, [gpu_run.ending])]
+        if not gpu_run.ending and (interrupted or not rates):
             message = "it was interrupted" if interrupted else "no measurement succeeded"
             code = "interrupted" if interrupted else "no_work"
             parts.append(causes.ended("inconclusive", code, message, "Run it again."))
@@ -77,11 +77,13 @@ class _Card:
             self.peers,
             **self.link,
         )
-        findings = Verdict.worst([*parts, Verdict("pass", (), tuple(trial.warnings))])
-        return Outcome(trial.gpu, findings, bench=result if rates else None, comparable=trial.alone)
+        findings = Verdict.worst([*parts, Verdict("pass", (), tuple(gpu_run.warnings))])
+        return Outcome(
+            gpu_run.gpu, findings, bench=result if rates else None, comparable=gpu_run.alone
+        )
 
     def rate(self, name: str, reply: Message) -> Rate:
-        rates, stand_in = reply["rates"], self.trial.stand_in
+        rates, stand_in = reply["rates"], self.gpu_run.stand_in
         if stand_in:
             rates = [stand_in.rate(name)]
         # At the power cap the clock swings, which a mean evens out and a median does not.
@@ -89,7 +91,7 @@ class _Card:
         start = reply["began"] + (0 if stand_in else POWER_LAG_SECONDS)
         watts = [power for when, power in self.powers if start <= when <= reply["ended"]]
         # A slice has no power of its own, and a link's cost is mostly outside the card.
-        known = watts and all(watts) and not self.trial.gpu.parent_uuid
+        known = watts and all(watts) and not self.gpu_run.gpu.parent_uuid
         per_joule = value / fmean(watts) if known and name in (*DTYPES, "memory") else None
         return Rate(value, (max(rates) - min(rates)) / value, per_joule)
 
@@ -99,19 +101,19 @@ class _Card:
             if now and best and now < best:
                 message = f"under load its PCIe link runs at {prefix}{now}, not {prefix}{best}"
                 step = "Check the slot's wiring, the riser and the card's seating."
-                self.trial.warn(f"link_{what}", message, step)
+                self.gpu_run.warn(f"link_{what}", message, step)
 
 
 class _Bench:
     def __init__(self, session: Session, show: Callable[[str], None]) -> None:
         self._session, self._show = session, show
-        self.cards = [_Card(trial) for trial in session.trials]
+        self.cards = [_Card(gpu_run) for gpu_run in session.gpu_runs]
 
     def run(self) -> None:
         for card in self.cards:
-            if not card.trial.ending:
-                card.trial.guard_temperature(None)
-                card.trial.start(self._session.python, {"task": "bench"})
+            if not card.gpu_run.ending:
+                card.gpu_run.guard_temperature(None)
+                card.gpu_run.start(self._session.python, {"task": "bench"})
         self._show("starting torch")
         self._await(self.cards)
         for name in (*DTYPES, "memory"):
@@ -120,9 +122,9 @@ class _Bench:
             if name in LINKS_AFTER:
                 self._show("host links")
                 self._measure_links()
-        whole = [c for c in self.cards if c.trial.running and not c.trial.gpu.parent_uuid]
+        whole = [c for c in self.cards if c.gpu_run.running and not c.gpu_run.gpu.parent_uuid]
         for card in self.cards:
-            card.trial.end()
+            card.gpu_run.end()
         if len(whole) > 1 and not self._session.signal:
             self._show("GPU to GPU")
             self._measure_peers(whole)
@@ -136,24 +138,24 @@ class _Bench:
                     self._measure([card], name, LINK_SECONDS)
 
     def _measure(self, cards: Sequence[_Card], name: str, seconds: float) -> None:
-        cards = [card for card in cards if card.trial.running and not self._session.signal]
+        cards = [card for card in cards if card.gpu_run.running and not self._session.signal]
         for card in cards:
             self._order(card, name, seconds)
         for card, reply in self._await(cards):
             card.take(name, reply)
-            card.trial.show_load(0)
+            card.gpu_run.show_load(0)
 
     def _order(self, card: _Card, name: str, seconds: float, **between: int) -> None:
-        card.trial.show_load(1)
-        speed_up = SIMULATED_SPEED_UP if card.trial.stand_in else 1
-        card.trial.order(measure=name, seconds=seconds / speed_up, **between)
+        card.gpu_run.show_load(1)
+        speed_up = SIMULATED_SPEED_UP if card.gpu_run.stand_in else 1
+        card.gpu_run.order(measure=name, seconds=seconds / speed_up, **between)
 
     def _read_link(self, card: _Card) -> None:
         """An idle card lowers its link, so the worker keeps it busy until its next order."""
-        card.trial.show_load(1)
-        card.trial.order(keep_copying=True)
+        card.gpu_run.show_load(1)
+        card.gpu_run.order(keep_copying=True)
         if self._await([card]):
-            sample = self._session.recorder.refresh().samples.get(card.trial.card_uuid)
+            sample = self._session.recorder.refresh().samples.get(card.gpu_run.card_uuid)
             values = sample.values if sample else {}
             card.link |= {name: int(values[name]) for name in LINK if name in values}
 
@@ -161,58 +163,58 @@ class _Bench:
         """One worker sees all the cards, so what befalls it is not just its own card's doing."""
         leader = cards[0]
         for card in cards:
-            if card.trial.worker:  # A card in exclusive mode admits one process at a time.
-                card.trial.worker.wait(5)
+            if card.gpu_run.worker:  # A card in exclusive mode admits one process at a time.
+                card.gpu_run.worker.wait(5)
         plan = {"task": "bench", "devices": len(cards)}
-        leader.trial.start(self._session.python, plan, [card.trial.uuid for card in cards])
+        leader.gpu_run.start(self._session.python, plan, [card.gpu_run.uuid for card in cards])
         self._await([leader])
         for (source, sender), (target, receiver) in itertools.permutations(enumerate(cards), 2):
-            if not leader.trial.running or self._session.signal:
+            if not leader.gpu_run.running or self._session.signal:
                 break
             self._order(leader, "peer", PEER_SECONDS, source=source, target=target)
             for _, reply in self._await([leader]):
                 if reply["event"] == "measured":
-                    sender.peers[receiver.trial.uuid] = sender.rate("peer", reply)
+                    sender.peers[receiver.gpu_run.uuid] = sender.rate("peer", reply)
                 elif reply["event"] == "wrong":
                     _blame_link(sender, receiver, reply["text"])
                 else:
-                    sender.unmeasured(f"the link to {label(receiver.trial.gpu)}", reply, leader)
-            ending = leader.trial.ending
+                    sender.unmeasured(f"the link to {label(receiver.gpu_run.gpu)}", reply, leader)
+            ending = leader.gpu_run.ending
             if ending and ending.reasons[0].code in ("hang", "cuda_error"):
-                leader.trial.ending = None
+                leader.gpu_run.ending = None
                 _blame_link(sender, receiver, ending.reasons[0].message)
-        ending = leader.trial.ending
+        ending = leader.gpu_run.ending
         if ending and ending.result != "fail":
-            leader.trial.ending = None
+            leader.gpu_run.ending = None
             message = f"GPU-to-GPU speed was not measured: {ending.reasons[0].message}"
-            leader.trial.warn("unmeasured", message, ending.reasons[0].next_step)
-        leader.trial.end()
+            leader.gpu_run.warn("unmeasured", message, ending.reasons[0].next_step)
+        leader.gpu_run.end()
 
     def _await(self, cards: Iterable[_Card]) -> list[tuple[_Card, Message]]:
         """The next reply of each card that still runs."""
         waiting, replies = list(cards), []
-        while waiting := [card for card in waiting if card.trial.running]:
+        while waiting := [card for card in waiting if card.gpu_run.running]:
             if self._session.signal:
                 break
             elapsed, snapshots = self._session.tick()
             for card, snapshot in itertools.product(self.cards, snapshots):
-                card.trial.observe(snapshot)
-                if "power_watts" in card.trial.values:
+                card.gpu_run.observe(snapshot)
+                if "power_watts" in card.gpu_run.values:
                     card.powers.append(
-                        (card.trial.sample.monotonic, card.trial.values["power_watts"])
+                        (card.gpu_run.sample.monotonic, card.gpu_run.values["power_watts"])
                     )
             for card in list(waiting):
-                trial = card.trial
-                if reply := next(trial.replies(elapsed), None):
+                gpu_run = card.gpu_run
+                if reply := next(gpu_run.replies(elapsed), None):
                     replies.append((card, reply))
                     waiting.remove(card)
-                elif trial.ready and trial.silence > HANG_SECONDS:
-                    trial.end(causes.hung(trial.silence))
+                elif gpu_run.ready and gpu_run.silence > HANG_SECONDS:
+                    gpu_run.end(causes.hung(gpu_run.silence))
         return replies
 
 
 def _blame_link(sender: _Card, receiver: _Card, what: str) -> None:
-    message = f"copying from {label(sender.trial.gpu)} to {label(receiver.trial.gpu)}: {what}"
+    message = f"copying from {label(sender.gpu_run.gpu)} to {label(receiver.gpu_run.gpu)}: {what}"
     step = "Turn off PCIe ACS, or set the IOMMU to pass-through; check any NVLink between the two."
     for card in (sender, receiver):
         card.faults.append(causes.ended("fail", "peer_copy", message, step))

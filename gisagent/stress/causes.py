@@ -3,7 +3,7 @@
 import re
 import signal
 
-from gisagent.model.health import assess
+from gisagent.health.rules import assess
 from gisagent.model.report_results import Reason, Result, Verdict
 from gisagent.model.sighting import BROKEN, GpuState
 from gisagent.stress.process import Message, torch_advice

@@ -7,8 +7,8 @@ from gisagent.model.report_results import StressResult, Verdict
 from gisagent.model.snapshot import Snapshot
 from gisagent.stress import causes
 from gisagent.stress.control import DutyControl
+from gisagent.stress.gpu_run import GpuRun
 from gisagent.stress.plan import LoadPlan
-from gisagent.stress.trial import Trial
 from gisagent.stress.verdict import Outcome, check_work
 
 # The driver's power reading is a mean over the last second, and starts from an idle card.
@@ -39,8 +39,8 @@ class Mean:
 
 
 class Load:
-    def __init__(self, trial: Trial, plan: LoadPlan) -> None:
-        self.trial, self._plan = trial, plan
+    def __init__(self, gpu_run: GpuRun, plan: LoadPlan) -> None:
+        self.gpu_run, self._plan = gpu_run, plan
         self.totals: dict[str, Any] = {}
         # Since the load began; None before.
         self.seconds: float | None = None
@@ -56,7 +56,7 @@ class Load:
 
     @property
     def waiting(self) -> bool:
-        return self.trial.running and self.trial.ready and self.seconds is None
+        return self.gpu_run.running and self.gpu_run.ready and self.seconds is None
 
     @property
     def errors(self) -> int:
@@ -66,19 +66,19 @@ class Load:
 
     def start(self, python: str) -> None:
         """Start the worker, which prepares and then waits for `begin`."""
-        trial, plan = self.trial, self._plan
-        if trial.ending or not self._prepare_control():
+        gpu_run, plan = self.gpu_run, self._plan
+        if gpu_run.ending or not self._prepare_control():
             return
-        trial.guard_temperature(plan.max_temp)
-        trial.start(
+        gpu_run.guard_temperature(plan.max_temp)
+        gpu_run.start(
             python,
             {
                 **asdict(plan),
                 "task": "load",
                 "paced": plan.paced,
-                "sharers": trial.target.memory_sharers,
-                "memory_unknown": "memory_total_bytes" not in trial.values
-                and not trial.gpu.memory_total_bytes,
+                "sharers": gpu_run.target.memory_sharers,
+                "memory_unknown": "memory_total_bytes" not in gpu_run.values
+                and not gpu_run.gpu.memory_total_bytes,
                 # The others strike under load; this one must be in the reference too.
                 "fault": plan.inject_fault if plan.inject_fault == "repeat" else None,
             },
@@ -87,27 +87,27 @@ class Load:
     def begin(self, now: float) -> None:
         self.seconds, self._began = 0.0, now
         if self._plan.inject_fault not in (None, "repeat"):
-            self.trial.order(fault=self._plan.inject_fault)
+            self.gpu_run.order(fault=self._plan.inject_fault)
         self._order_duty()
 
     def stop(self) -> None:
         """An interruption: a worker under load still makes its last checks."""
         if self.seconds is None:
-            self.trial.end()
+            self.gpu_run.end()
         elif not self._stopping:
-            self.trial.order(stop=True)
-            self._stopping, self.trial.silence = True, 0.0
+            self.gpu_run.order(stop=True)
+            self._stopping, self.gpu_run.silence = True, 0.0
 
     def observe(self, snapshot: Snapshot) -> None:
-        trial = self.trial
-        trial.observe(snapshot)
-        if self.seconds is None or not trial.running or self._stopping:
+        gpu_run = self.gpu_run
+        gpu_run.observe(snapshot)
+        if self.seconds is None or not gpu_run.running or self._stopping:
             return
-        into = trial.sample.monotonic - self._began
-        reading = trial.values.get(self._reading)
+        into = gpu_run.sample.monotonic - self._began
+        reading = gpu_run.values.get(self._reading)
         if not self._plan.duration or into < self._plan.duration:
             if into > POWER_LAG_SECONDS:
-                self._power.add(trial.values.get("power_watts"))
+                self._power.add(gpu_run.values.get("power_watts"))
             if into > SETTLE_SECONDS:
                 self._held.add(reading)
         if self._control:
@@ -115,40 +115,42 @@ class Load:
         self._order_duty()
 
     def advance(self, elapsed: float) -> None:
-        trial = self.trial
-        for message in trial.replies(elapsed):
+        gpu_run = self.gpu_run
+        for message in gpu_run.replies(elapsed):
             self.totals.update(message)
             self._update_rate()
             if message["event"] == "done":
-                trial.end()
-        if self.seconds is None or not trial.running:
+                gpu_run.end()
+        if self.seconds is None or not gpu_run.running:
             return
         self.seconds += elapsed
         over = self._stopping or 0 < self._plan.duration < self.seconds
         slack = 10 * self.totals["product_seconds"]
-        if trial.silence > (LAST_CHECKS_SECONDS if over else HANG_SECONDS) + slack:
-            trial.end(causes.hung(trial.silence))
+        if gpu_run.silence > (LAST_CHECKS_SECONDS if over else HANG_SECONDS) + slack:
+            gpu_run.end(causes.hung(gpu_run.silence))
 
     def outcome(self) -> Outcome:
-        trial, plan, totals = self.trial, self._plan, self.totals
-        ending = trial.ending or self._shortfall()
+        gpu_run, plan, totals = self.gpu_run, self._plan, self.totals
+        ending = gpu_run.ending or self._shortfall()
         parts = [check_work(totals), *filter(None, [ending])]
         self._warn_of_missed_target()
         if totals and not totals["memory_bytes"] and not plan.memory.none:
             message = "too little of its memory was free for the memory test"
-            trial.warn("memory_untested", message, "Free some memory, or lower --size.")
+            gpu_run.warn("memory_untested", message, "Free some memory, or lower --size.")
         if plan.inject_fault:
             message = f"a fault ({plan.inject_fault}) was injected on purpose"
-            trial.warn("injected_fault", message, "To judge the card, leave out --inject-fault.")
-        findings = Verdict.worst([*parts, Verdict("pass", (), tuple(trial.warnings))])
+            gpu_run.warn("injected_fault", message, "To judge the card, leave out --inject-fault.")
+        findings = Verdict.worst([*parts, Verdict("pass", (), tuple(gpu_run.warnings))])
         result = self._result() if totals else None
-        return Outcome(trial.gpu, findings, stress=result, comparable=not ending and trial.alone)
+        return Outcome(
+            gpu_run.gpu, findings, stress=result, comparable=not ending and gpu_run.alone
+        )
 
     def _prepare_control(self) -> bool:
-        trial, plan, values = self.trial, self._plan, self.trial.values
+        gpu_run, plan, values = self.gpu_run, self._plan, self.gpu_run.values
         if plan.power and "power_watts" not in values:
             message = "skipped: it reports no power, so --power cannot be held"
-            trial.end(causes.ended("inconclusive", "skipped", message, "Use --util instead."))
+            gpu_run.end(causes.ended("inconclusive", "skipped", message, "Use --util instead."))
             return False
         if plan.power:
             full = values.get("power_limit_watts", 2 * plan.power)
@@ -160,21 +162,21 @@ class Load:
         elif plan.utilization:
             self._duty = plan.utilization
             message = "it reports no utilisation, so --util was kept by the clock alone"
-            trial.warn("no_feedback", message, "Read its SM activity in the report.")
+            gpu_run.warn("no_feedback", message, "Read its SM activity in the report.")
         if self._control:
             self._duty = self._control.duty
         return True
 
     def _order_duty(self) -> None:
-        self.trial.order(duty=self._duty * (CPU_DUTY if self.trial.stand_in else 1))
-        self.trial.show_load(self._duty, self.totals["memory_bytes"])
-        if stand_in := self.trial.stand_in:
+        self.gpu_run.order(duty=self._duty * (CPU_DUTY if self.gpu_run.stand_in else 1))
+        self.gpu_run.show_load(self._duty, self.totals["memory_bytes"])
+        if stand_in := self.gpu_run.stand_in:
             self.recent_rate = self._duty * stand_in.rate(self.totals["dtype"])
             self._simulated_memory_rate = stand_in.rate("memory")
 
     def _update_rate(self) -> None:
         seconds, flops = self.totals["seconds"], self.totals["flops"]
-        if seconds - self._window[0] >= 1 and not self.trial.stand_in:
+        if seconds - self._window[0] >= 1 and not self.gpu_run.stand_in:
             self.recent_rate = (flops - self._window[1]) / (seconds - self._window[0])
             self._window = seconds, flops
 
@@ -203,13 +205,13 @@ class Load:
         else:
             return
         step = "Choose a target within the card's range, and leave out --size."
-        self.trial.warn("target_missed", message, step)
+        self.gpu_run.warn("target_missed", message, step)
 
     def _result(self) -> StressResult:
         totals, plan = self.totals, self._plan
         rate = totals["flops"] / totals["seconds"] if totals["products"] else None
         memory_rate = totals["memory_moved_bytes"] / (totals["memory_seconds"] or 1) or None
-        if self.trial.stand_in:
+        if self.gpu_run.stand_in:
             rate = rate and self.recent_rate
             memory_rate = memory_rate and self._simulated_memory_rate
         return StressResult(
@@ -228,5 +230,5 @@ class Load:
             memory_passes=totals["memory_passes"],
             held_utilization_ratio=self._held.value if plan.utilization else None,
             held_power_watts=self._held.value if plan.power else None,
-            max_temperature_limit_celsius=self.trial.max_temp,
+            max_temperature_limit_celsius=self.gpu_run.max_temp,
         )

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gisagent.model import parsers
-from gisagent.model.durations import parse_duration
-from gisagent.model.errors import UsageError
-from gisagent.model.text import quoted, suggestion
+from gisagent.util import parsers
+from gisagent.util.durations import parse_duration
+from gisagent.util.errors import UsageError
+from gisagent.util.text import quoted, suggestion
 
 DTYPES = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8")
 INJECTABLE = ("flip", "nan", "repeat", "memory")

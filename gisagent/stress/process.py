@@ -14,10 +14,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gisagent.model.advice import install_command
-from gisagent.model.errors import UnavailableError, UsageError
-from gisagent.model.text import quoted
 from gisagent.settings import Settings
+from gisagent.util.advice import install_command
+from gisagent.util.errors import UnavailableError, UsageError
+from gisagent.util.text import quoted
 
 Message = dict[str, Any]
 

@@ -53,11 +53,11 @@ def run_stress(
     session: Session, plan: LoadPlan, watchers: Sequence[Callable[[Progress], None]]
 ) -> Report:
     """The ``watchers`` are called with each new round of readings."""
-    loads = [Load(trial, plan) for trial in session.trials]
+    loads = [Load(gpu_run, plan) for gpu_run in session.gpu_runs]
     for load in loads:
         load.start(session.python)
     waited = published = 0.0
-    while any(trial.running for trial in session.trials):
+    while any(gpu_run.running for gpu_run in session.gpu_runs):
         elapsed, snapshots = session.tick()
         for load in loads:
             load.advance(elapsed)
@@ -67,7 +67,7 @@ def run_stress(
                 load.stop()
         if waiting := [load for load in loads if load.waiting]:
             waited += elapsed
-            if waited > LATE_SECONDS or all(t.ready for t in session.trials if t.running):
+            if waited > LATE_SECONDS or all(t.ready for t in session.gpu_runs if t.running):
                 for load in waiting:
                     load.begin(time.monotonic())
         for snapshot in snapshots:
@@ -90,20 +90,20 @@ def _progress(loads: Sequence[Load], plan: LoadPlan, snapshot: Snapshot) -> Prog
 
 
 def _card_progress(load: Load) -> CardProgress:
-    rate = load.recent_rate if load.trial.running else None
+    rate = load.recent_rate if load.gpu_run.running else None
     errors = load.errors if load.totals else None
-    return CardProgress(load.trial.gpu, _state(load), load.totals.get("dtype"), rate, errors)
+    return CardProgress(load.gpu_run.gpu, _state(load), load.totals.get("dtype"), rate, errors)
 
 
 def _state(load: Load) -> State:
-    trial = load.trial
-    if trial.running:
+    gpu_run = load.gpu_run
+    if gpu_run.running:
         return "starting" if load.seconds is None else "loading"
-    if trial.failed or load.errors:
+    if gpu_run.failed or load.errors:
         return "failed"
-    if trial.ending is None:
+    if gpu_run.ending is None:
         return "done"
-    return "stopped" if trial.worker else "skipped"
+    return "stopped" if gpu_run.worker else "skipped"
 
 
 def _for_daemon(progress: Progress) -> dict[str | None, object]:

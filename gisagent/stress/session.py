@@ -12,15 +12,15 @@ from gisagent.jobs.recorder import FIRST_ROUND_SECONDS, Recorder
 from gisagent.jobs.selection import choose
 from gisagent.jobs.session import open_node
 from gisagent.mapping.select import require_driver
-from gisagent.model.errors import GisagentError
 from gisagent.model.report import Report
 from gisagent.model.report_results import Verdict
 from gisagent.model.snapshot import Snapshot
 from gisagent.node import control
 from gisagent.node.node import Node
 from gisagent.stress import targets, verdict
+from gisagent.stress.gpu_run import LONGEST_ROUND_SECONDS, GpuRun
 from gisagent.stress.process import find_python
-from gisagent.stress.trial import LONGEST_ROUND_SECONDS, Trial
+from gisagent.util.errors import GisagentError
 
 # Feedback and the temperature guard need readings this often, whatever --interval says.
 READING_SECONDS = 0.25
@@ -43,7 +43,7 @@ class Session:
         self._daemon_failed = False
         self.settings = plan.settings
         self.signal: int | None = None
-        self.trials: list[Trial] = []
+        self.gpu_runs: list[GpuRun] = []
 
     @contextlib.contextmanager
     def open(self) -> Iterator["Session"]:
@@ -57,8 +57,8 @@ class Session:
                 self._ticked = time.monotonic()
                 yield self
             finally:
-                for trial in self.trials:
-                    trial.end()
+                for gpu_run in self.gpu_runs:
+                    gpu_run.end()
                 if not self._concluded:
                     self.recorder.stop(complete=False)
                 self._await_release()
@@ -72,16 +72,18 @@ class Session:
 
     def read_to_the_end(self) -> None:
         """No card passes without a reading after its load."""
-        waiting = [trial for trial in self.trials if trial.worker and not trial.ending]
+        waiting = [gpu_run for gpu_run in self.gpu_runs if gpu_run.worker and not gpu_run.ending]
         waited, told = 0.0, False
         while waiting:
             began = time.monotonic()
             snapshot, last_chance = self.recorder.refresh(), waited > LAST_READING_SECONDS
-            waiting = [trial for trial in waiting if not trial.closed_by(snapshot, last_chance)]
+            waiting = [
+                gpu_run for gpu_run in waiting if not gpu_run.closed_by(snapshot, last_chance)
+            ]
             time.sleep(READING_SECONDS if waiting else 0)
             waited += min(time.monotonic() - began, LONGEST_ROUND_SECONDS)
             if waiting and waited > LONGEST_ROUND_SECONDS and not told:
-                told, cards = True, ", ".join(targets.label(trial.gpu) for trial in waiting)
+                told, cards = True, ", ".join(targets.label(gpu_run.gpu) for gpu_run in waiting)
                 self._warn(f"waiting up to {LAST_READING_SECONDS:.0f} s for a reading of {cards}.")
 
     def conclude(self, outcomes: Sequence[verdict.Outcome]) -> Report:
@@ -106,8 +108,8 @@ class Session:
 
     def _await_release(self) -> None:
         """So that whatever runs next finds the cards idle. A sick card may never let go."""
-        workers = [trial.worker for trial in self.trials if trial.worker]
-        troubled = any(trial.worker and trial.ending for trial in self.trials)
+        workers = [gpu_run.worker for gpu_run in self.gpu_runs if gpu_run.worker]
+        troubled = any(gpu_run.worker and gpu_run.ending for gpu_run in self.gpu_runs)
         deadline = time.monotonic() + (2 if troubled else RELEASE_SECONDS)
         for worker in workers:
             worker.wait(max(0.0, deadline - time.monotonic()))
@@ -127,11 +129,11 @@ class Session:
         uuids = [gpu.uuid for gpu in gpus if gpu.uuid]
         self.first = node.snapshot(uuids, everything=True, wait=FIRST_ROUND_SECONDS)
         for target in targets.choose(gpus, self.first, node.machine, named):
-            trial = Trial(target, node.simulation)
-            trial.observe(self.first)
-            self.trials.append(trial)
+            gpu_run = GpuRun(target, node.simulation)
+            gpu_run.observe(self.first)
+            self.gpu_runs.append(gpu_run)
             for reason in (target.skipped or Verdict("pass")).reasons + target.warnings:
-                self._warn(f"{targets.label(trial.gpu)}: {reason.message}. {reason.next_step}")
+                self._warn(f"{targets.label(gpu_run.gpu)}: {reason.message}. {reason.next_step}")
         return Recorder(
             node,
             plan.job,

@@ -5,15 +5,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gisagent.model.errors import UnavailableError
+from gisagent.mapping.slurm_env import job_gpu_indices
 from gisagent.model.gpu_map import Gpu, GpuMap, sick_cards
 from gisagent.model.report_results import Reason, Verdict
 from gisagent.model.sighting import BROKEN
-from gisagent.model.slurm_env import job_gpu_indices
 from gisagent.model.snapshot import Snapshot
 from gisagent.owners.process import GpuPids
 from gisagent.sources.machine import Machine
 from gisagent.stress.causes import broken, ended
+from gisagent.util.errors import UnavailableError
 
 # Parts of a desktop that the driver may list as compute processes. The kernel keeps 15 letters.
 DESKTOP = re.compile(

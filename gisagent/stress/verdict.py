@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from gisagent.insight.outliers import is_crowded, layouts, slow_ones
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.report import GpuReport, Report
 from gisagent.model.report_results import BenchResult, Reason, StressResult, Verdict
-from gisagent.model.report_words import plural
 from gisagent.settings import Settings
-from gisagent.stress.outliers import is_crowded, layouts, slow_ones
+from gisagent.util.words import plural
 
 # A full load that draws less than this share of the limit has not tested the power supply.
 LOW_POWER_RATIO = 0.5

@@ -10,12 +10,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from gisagent.model.errors import UnavailableError
 from gisagent.model.gpu_map import Gpu, sick_cards
 from gisagent.model.snapshot import Snapshot
 from gisagent.node.node import Node
 from gisagent.stress import causes
 from gisagent.stress.process import START_SECONDS, Message, Worker, find_python
+from gisagent.util.errors import UnavailableError
 
 MIB = 2**20
 # From 10 MiB up, torch asks the driver for just the multiple of 2 MiB that is needed.

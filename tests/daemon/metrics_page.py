@@ -1,13 +1,13 @@
 """docs/metrics.md, made from the tables. UPDATE_GOLDEN=1 pytest tests/daemon rewrites it."""
 
-from gisagent.daemon.catalog import SECTIONS
-from gisagent.daemon.dcgm_exporter import counters
+from gisagent.daemon.metrics.catalog import SECTIONS
+from gisagent.daemon.metrics.dcgm_exporter import counters
 from gisagent.sources.fields import FIELDS
 
 INTRO = """\
 # Metrics
 
-<!-- Generated from the tables: run `UPDATE_GOLDEN=1 pytest tests/daemon/test_metrics.py`. -->
+<!-- Generated from the tables: run `UPDATE_GOLDEN=1 ./test tests/daemon/metrics`. -->
 
 What [`gisagent serve`](daemon.md) exports on `/metrics`. Units are base units, and ratios run from
 0 to 1. A reading that is unknown, unsupported or stale has no series, and an unknown label is

@@ -9,10 +9,10 @@ from unittest.mock import Mock
 import pytest
 
 from gisagent.daemon.agent import Agent
-from gisagent.model.errors import UnavailableError, UsageError
 from gisagent.node import control
 from gisagent.node.control import Peer, request
 from gisagent.node.node import Node
+from gisagent.util.errors import UnavailableError, UsageError
 from tests.support import gisagent
 
 JOB = "0::/system.slice/slurmstepd.scope/job_42/step_0/user/task_0"

@@ -6,8 +6,9 @@ from functools import partial
 
 import pytest
 
-from gisagent.daemon import published, textfile
-from gisagent.daemon.dcgm_exporter import job_mapping
+from gisagent.daemon import published
+from gisagent.daemon.metrics import textfile
+from gisagent.daemon.metrics.dcgm_exporter import job_mapping
 from tests.support import eventually
 
 

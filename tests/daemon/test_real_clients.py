@@ -9,7 +9,7 @@ import urllib.request
 
 import pytest
 
-from tests.daemon.test_names import HOSTILE, start_job
+from tests.daemon.http.test_names import HOSTILE, start_job
 from tests.support import eventually
 
 pytestmark = pytest.mark.rig

@@ -9,10 +9,10 @@ from contextlib import closing
 
 import pytest
 
-from gisagent.node.dcgm import DcgmLink
+from gisagent.node.dcgm import DcgmClient
 from gisagent.settings import load_settings
 from gisagent.sources.fields import FIELDS, MIB
-from tests.dcgm.engines import RealEngine
+from tests.sources.engines import RealEngine
 from tests.support import eventually
 
 pytestmark = pytest.mark.gpu
@@ -141,7 +141,7 @@ def test_each_reading_through_nvml_agrees_with_dcgms_own_under_load(
     gauges = [f for f in fields if f.kind == "gauge" and f.name != "clock_event_reasons"]
     with (
         closing(RealEngine(major, monkeypatch)) as engine,
-        closing(DcgmLink(load_settings(), None)) as link,
+        closing(DcgmClient(load_settings(), None)) as link,
     ):
         link.require()
         request.getfixturevalue("load")

@@ -9,9 +9,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from gisagent.daemon.address import listen
-from gisagent.model.errors import GisagentError
+from gisagent.daemon.http.address import listen
 from gisagent.node.control import request
+from gisagent.util.errors import GisagentError
 from tests.daemon.running import Scrape
 from tests.support import eventually
 

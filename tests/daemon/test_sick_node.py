@@ -13,7 +13,7 @@ from gisagent.model.snapshot import Sample
 from gisagent.node.child import Child
 from gisagent.node.control import request
 from gisagent.node.node import Node
-from tests.dcgm.engines import RealEngine
+from tests.sources.engines import RealEngine
 from tests.support import eventually
 
 DCGM_POWER, DCGM_TEMPERATURE = 155, 150

@@ -10,7 +10,7 @@ import typing
 
 import pytest
 
-from gisagent.daemon.catalog import METRICS
+from gisagent.daemon.metrics.catalog import METRICS
 from gisagent.daemon.published import RESULTS
 from gisagent.model.health import SLOWDOWN_BITS
 from tests.deploy.grafana import DASHBOARDS, layout, panels

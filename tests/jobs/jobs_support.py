@@ -8,8 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gisagent.model.errors import UnavailableError
 from gisagent.node.control import request
+from gisagent.util.errors import UnavailableError
 from tests.support import eventually
 
 LOAD = [sys.executable, str(Path(__file__).with_name("load.py"))]

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gisagent.jobs.hostlist import expand_hostlist
 from gisagent.jobs.identity import identify
 from gisagent.jobs.launch.allocation import step_environment, steps_for
 from gisagent.jobs.launch.hooks import epilog_status
-from gisagent.jobs.launch.link import Link
+from gisagent.util.channel import Channel
+from gisagent.util.hostlist import expand_hostlist
 
 JOB = {"SLURM_JOB_ID": "42", "SLURM_JOB_UID": "1000", "SLURM_JOB_USER": "ada"}
 BATCH = {**JOB, "ENVIRONMENT": "BATCH", "SLURM_JOB_NODELIST": "gpu[1-2]", "SLURM_PROCID": "0"}
@@ -107,7 +107,7 @@ def test_the_overlapping_step_does_not_take_the_shape_of_the_jobs_tasks():
 
 @given(st.binary(max_size=200) | st.sampled_from([b"[" * 5_000, b"3", b"{}"]))
 def test_lines_that_a_task_prolog_prints_hide_no_message_of_a_node(junk):
-    ours, node = Link.pair()
+    ours, node = Channel.pair()
     os.write(node.fileno(), junk + b"\n")
     node.send("done")
     node.close()

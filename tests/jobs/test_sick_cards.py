@@ -5,9 +5,9 @@ import pytest
 from gisagent.mapping.select import select, usable
 from gisagent.mapping.selector import Selector
 from gisagent.model.bus_id import BusId
-from gisagent.model.errors import UnavailableError
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.model.sighting import SourceStatus
+from gisagent.util.errors import UnavailableError
 
 
 def without_cuda(*states, **variables):

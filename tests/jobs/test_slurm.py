@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from gisagent.jobs.records.store import write_record
+from gisagent.records.files import write_record
 from gisagent.settings import Settings
 from tests.jobs.jobs_support import LOAD, answers, finished, records
 from tests.jobs.slurm_rig import NODES, Cluster
-from tests.records.results import judged, stress
+from tests.reports.results import judged, stress
 from tests.support import ROOT, eventually
 
 pytestmark = pytest.mark.rig

@@ -10,7 +10,7 @@ import pytest
 import gisagent
 from gisagent.jobs import track
 from gisagent.jobs.recorder import Recorder
-from gisagent.jobs.records import checkpoints
+from gisagent.records import checkpoints
 from tests.jobs.jobs_support import processes, records
 from tests.support import eventually
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.owners.scene import DOCKER, PID, slurm
 from tests.support import gisagent
+from tests.tracking.scene import DOCKER, PID, slurm
 
 CVD = "CUDA_VISIBLE_DEVICES"
 

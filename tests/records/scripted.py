@@ -1,11 +1,11 @@
 """Jobs of any length in no time: a recording fed with snapshots that a test writes."""
 
 from gisagent.jobs.recording import Recording
-from gisagent.jobs.totals.claims import Claim
 from gisagent.model.bus_id import BusId
 from gisagent.model.gpu_map import Gpu, GpuMap, Indices
 from gisagent.model.job_info import JobInfo
 from gisagent.model.snapshot import GpuProcess, Sample, Snapshot
+from gisagent.records.totals.claims import Claim
 
 EPOCH = 1_800_000_000.0
 GIB = 2**30

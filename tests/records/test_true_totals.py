@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from gisagent.jobs.records.merge import merge
-from gisagent.jobs.records.total import total_of
+from gisagent.insight.explain import job_reports
 from gisagent.model.report import Range
 from gisagent.model.snapshot import GpuProcess
+from gisagent.records.total import total_of
 from gisagent.reports.render import render
 from tests.records.scripted import GIB, card, codes, owning, record, steady
 
@@ -23,7 +23,7 @@ def run(start, end, cards=(0,), readings=steady, **options):
 
 
 def merged(*records):
-    [job] = merge(records)
+    [job] = job_reports(records)
     return job
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gisagent.model.errors import UsageError
 from gisagent.stress.plan import LoadPlan, Memory, parse_plan
+from gisagent.util.errors import UsageError
 
 
 @pytest.mark.parametrize(

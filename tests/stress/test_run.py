@@ -14,10 +14,10 @@ import pytest
 from gisagent.jobs.identity import identify
 from gisagent.jobs.plan import Plan
 from gisagent.mapping.selector import Selector
-from gisagent.model.errors import UnavailableError
 from gisagent.node import control
 from gisagent.simulator.dcgm.engine import HostEngine
 from gisagent.stress.session import Session
+from gisagent.util.errors import UnavailableError
 from tests.stress.support import (
     ONE,
     TWO,

@@ -10,8 +10,8 @@ import pytest
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.model.snapshot import Sample, Snapshot
 from gisagent.stress import causes
+from gisagent.stress.gpu_run import GpuRun
 from gisagent.stress.targets import Target
-from gisagent.stress.trial import Trial
 from tests.stress.support import ONE, THREE, TWO, by_uuid, codes, stress, under_load, workers_of
 from tests.support import eventually
 
@@ -129,18 +129,18 @@ def test_a_memory_test_that_found_no_room_is_not_passed_over(simulate):
 
 
 def loaded():
-    """A trial under load, and a way to show it a round: whether it runs on after that."""
+    """A gpu_run under load, and a way to show it a round: whether it runs on after that."""
     card = Gpu("GPU-0", None, None)
-    trial = Trial(Target(card), None)
-    trial.running = trial.ready = True
+    gpu_run = GpuRun(Target(card), None)
+    gpu_run.running = gpu_run.ready = True
 
     def running_after(seconds, state, **values):
         gpu_map = GpuMap((replace(card, state=state),))
         samples = {card.uuid: Sample(seconds, values)} if values else {}
-        trial.observe(Snapshot(seconds, seconds, gpu_map, samples, {}, {}, {}))
-        return trial.running
+        gpu_run.observe(Snapshot(seconds, seconds, gpu_map, samples, {}, {}, {}))
+        return gpu_run.running
 
-    return trial, running_after
+    return gpu_run, running_after
 
 
 @pytest.mark.case("S4")
@@ -149,39 +149,39 @@ def loaded():
     [("unresponsive", "fail", "unresponsive"), ("hidden", "inconclusive", "unread")],
 )
 def test_the_load_ends_on_a_card_that_stays_silent_and_not_on_one_that_is_late(state, result, code):
-    trial, running_after = loaded()
+    gpu_run, running_after = loaded()
     assert running_after(0, state)
     assert running_after(20, "ok", temperature_celsius=60)
     assert all(running_after(seconds, state) for seconds in range(25, 56, 2))
     assert not running_after(57, state)
-    assert (trial.ending.result, trial.ending.reasons[0].code) == (result, code)
+    assert (gpu_run.ending.result, gpu_run.ending.reasons[0].code) == (result, code)
 
 
 def test_the_time_for_which_a_run_was_suspended_is_not_a_cards_silence():
-    trial, running_after = loaded()
+    gpu_run, running_after = loaded()
     assert running_after(0, "ok")
     assert running_after(600, "ok")
     assert running_after(601, "ok", temperature_celsius=60)
-    assert trial.warnings == []
+    assert gpu_run.warnings == []
 
 
 @pytest.mark.parametrize(("now", "between"), [(99, (60, 61)), (60, (60, 99))])
 def test_heat_counts_in_a_round_and_between_rounds(now, between):
-    trial, _ = loaded()
-    name, trial.max_temp = "temperature_celsius", 90
+    gpu_run, _ = loaded()
+    name, gpu_run.max_temp = "temperature_celsius", 90
     sample = Sample(1, {name: now}, extremes={name: between})
-    assert trial.closed_by(Snapshot(1, 1, GpuMap((trial.gpu,)), {trial.uuid: sample}), False)
-    assert [reason.code for reason in trial.ending.reasons] == ["max_temp"]
+    assert gpu_run.closed_by(Snapshot(1, 1, GpuMap((gpu_run.gpu,)), {gpu_run.uuid: sample}), False)
+    assert [reason.code for reason in gpu_run.ending.reasons] == ["max_temp"]
 
 
 def test_a_long_spell_with_no_temperature_is_warned_of_once():
-    trial, running_after = loaded()
+    gpu_run, running_after = loaded()
     for seconds in (0, 3, 6, 9):
         assert running_after(seconds, "ok", power_watts=700)
-    assert trial.warnings == []
+    assert gpu_run.warnings == []
     for seconds in (11, 60):
         assert running_after(seconds, "ok", power_watts=700)
-    assert [warning.code for warning in trial.warnings] == ["unguarded"]
+    assert [warning.code for warning in gpu_run.warnings] == ["unguarded"]
 
 
 @pytest.mark.parametrize(

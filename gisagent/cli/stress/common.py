@@ -17,13 +17,13 @@ from gisagent.jobs.identity import identify
 from gisagent.jobs.launch.standalone import records_folder
 from gisagent.jobs.plan import Plan
 from gisagent.mapping.selector import Selector
-from gisagent.model.errors import UsageError
-from gisagent.model.files import replace_file
 from gisagent.model.report import Report
-from gisagent.model.text import quoted
 from gisagent.reports.render import render
 from gisagent.reports.text import job_text
 from gisagent.settings import Settings
+from gisagent.util.errors import UsageError
+from gisagent.util.files import replace_file
+from gisagent.util.text import quoted
 
 SETTINGS = (
     *NODE,

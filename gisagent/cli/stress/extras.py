@@ -11,9 +11,7 @@ from gisagent.jobs.plan import Plan
 from gisagent.mapping.selector import Selector
 from gisagent.model.gpu_map import GpuMap
 from gisagent.model.report import Report
-from gisagent.model.report_json import encode
 from gisagent.model.report_results import BenchResult, Rate
-from gisagent.model.text import printable
 from gisagent.node.node import Node
 from gisagent.stress import bench
 from gisagent.stress.plan import DTYPES
@@ -21,6 +19,8 @@ from gisagent.stress.session import Session
 from gisagent.stress.targets import label, place
 from gisagent.stress.verify import Verification
 from gisagent.stress.verify import verify as verify_indices
+from gisagent.util.text import printable
+from gisagent.util.typed_json import encode
 
 
 @dataclass
@@ -113,10 +113,10 @@ def _benchmark_text(
 
 
 def _warn_of_trouble(session: Session, report: Report) -> None:
-    trials = {trial.uuid: trial for trial in session.trials}
+    gpu_runs = {gpu_run.uuid: gpu_run for gpu_run in session.gpu_runs}
     for gpu in report.gpus:
-        trial = trials.get(gpu.uuid or "")
-        if trial and gpu.verdict and not trial.target.skipped:
+        gpu_run = gpu_runs.get(gpu.uuid or "")
+        if gpu_run and gpu.verdict and not gpu_run.target.skipped:
             for reason in (*gpu.verdict.reasons, *gpu.verdict.warnings):
-                if reason not in trial.target.warnings:  # The session has said those.
-                    warn(f"{label(trial.gpu)}: {reason.message}. {reason.next_step}")
+                if reason not in gpu_run.target.warnings:  # The session has said those.
+                    warn(f"{label(gpu_run.gpu)}: {reason.message}. {reason.next_step}")

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from gisagent.model.report_words import scaled
-from gisagent.model.text import printable
 from gisagent.stress.runner import CardProgress, Progress
 from gisagent.stress.targets import label
+from gisagent.util.text import printable
+from gisagent.util.words import scaled
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -5,11 +5,11 @@ from typing import Any
 
 from gisagent.model.health import Health, Problem
 from gisagent.model.report import DcgmFigures, ProcessReport, Range
-from gisagent.model.text import printable
 from gisagent.sources.dcgm.blanks import number
 from gisagent.sources.dcgm.connection import WATCH_SECONDS
 from gisagent.sources.dcgm.job import HEALTH_SYSTEMS, CardStatistics, Incident
 from gisagent.sources.fields import FIELDS, MILLI, NANO, PERCENT
+from gisagent.util.text import printable
 
 _RANGES = {
     "power_watts": "powerUsage",

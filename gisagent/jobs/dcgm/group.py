@@ -13,13 +13,13 @@ from typing import Any
 
 from gisagent.jobs.dcgm import ledger
 from gisagent.jobs.dcgm.figures import clean
-from gisagent.model.errors import GisagentError, UnavailableError
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import DcgmFigures
-from gisagent.model.text import printable
 from gisagent.node.node import Node
 from gisagent.sources.dcgm.connection import EMBEDDED, MIN_KEEP_SECONDS
+from gisagent.util.errors import GisagentError, UnavailableError
+from gisagent.util.text import printable
 
 # An entry for an engine that we never meet again.
 _FORGET_SECONDS = 30 * 86_400

@@ -1,11 +1,11 @@
 """``--use-dcgm-group``: the cards of a group that somebody else made, which is left alone."""
 
-from gisagent.model.errors import UnavailableError, UsageError
 from gisagent.model.gpu_map import Gpu
-from gisagent.model.text import quoted
 from gisagent.node.node import Node
 from gisagent.sources.dcgm.connection import EMBEDDED
 from gisagent.sources.dcgm.groups import Group
+from gisagent.util.errors import UnavailableError, UsageError
+from gisagent.util.text import quoted
 
 
 def group_gpus(node: Node, wanted: str) -> tuple[Gpu, ...]:

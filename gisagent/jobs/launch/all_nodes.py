@@ -14,15 +14,15 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from gisagent.insight.explain import job_reports
 from gisagent.jobs.identity import job_nodes, slurm_job_id
 from gisagent.jobs.launch.allocation import Step, show_job, step_environment, steps_for
 from gisagent.jobs.launch.background import Lifetime, Publish, record
 from gisagent.jobs.launch.forks import CATCHABLE
-from gisagent.jobs.launch.link import Link, Message, readable
 from gisagent.jobs.plan import Plan
-from gisagent.jobs.records.merge import merge
-from gisagent.jobs.records.store import read_records
-from gisagent.model.errors import GisagentError
+from gisagent.records.files import read_records
+from gisagent.util.channel import Channel, Message, readable
+from gisagent.util.errors import GisagentError
 
 # The working folder leaves the import path: the job's own modules could shadow ours.
 _TASK = (
@@ -34,7 +34,7 @@ _MAX_TEXT = 600
 _POLL_SECONDS = 0.25
 
 
-def record_all_nodes(plan: Plan, starter: Link, lifetime: Lifetime, publish: Publish) -> None:
+def record_all_nodes(plan: Plan, starter: Channel, lifetime: Lifetime, publish: Publish) -> None:
     """Speaks to the starter as `record` does, and falls back to it if no step starts."""
     job_id = slurm_job_id() or ""
     remote = replace(plan, root_pid=None, slurm_job_id=job_id)
@@ -55,7 +55,9 @@ def record_all_nodes(plan: Plan, starter: Link, lifetime: Lifetime, publish: Pub
     try:
         paths = [plan.folder / name for name in sorted(files)] if plan.folder else []
         found = [path for path in paths if path.exists()]
-        for report in merge(read_records(found, lambda text: starter.send("warning", text=text))):
+        for report in job_reports(
+            read_records(found, lambda text: starter.send("warning", text=text))
+        ):
             summary = publish(report, found[0])
             if report.missing_nodes and len(found) < len(paths):
                 text = "some nodes' records are not here. Give an --output that all nodes share."
@@ -68,7 +70,7 @@ def record_all_nodes(plan: Plan, starter: Link, lifetime: Lifetime, publish: Pub
 def record_this_node() -> None:
     """A task of the step."""
     signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
-    launcher = _TaskLink(0, 1)
+    launcher = _TaskChannel(0, 1)
     if order := launcher.receive():
         plan, gpu_count = pickle.loads(base64.b64decode(order["plan"]))
         launcher.host = plan.settings.host
@@ -76,7 +78,7 @@ def record_this_node() -> None:
         record(plan, launcher, Lifetime(lambda: False, ends_on_sigterm=True, gpu_count=gpu_count))
 
 
-class _TaskLink(Link):
+class _TaskChannel(Channel):
     host = ""
 
     def send(self, event: str, **details: object) -> None:
@@ -103,7 +105,7 @@ class _RunningStep:
         finally:
             os.close(their_in)
             os.close(their_out)
-        self.link = Link(our_in, our_out)
+        self.link = Channel(our_in, our_out)
         order = base64.b64encode(pickle.dumps((plan, step.gpu_count))).decode()
         self.link.send("plan", plan=order)
 
@@ -124,7 +126,9 @@ class _RunningStep:
         return said.rpartition("\n")[2] or f"srun ended with status {self._srun.returncode}"
 
 
-def _follow(steps: list[_RunningStep], starter: Link, lifetime: Lifetime) -> tuple[set[str], bool]:
+def _follow(
+    steps: list[_RunningStep], starter: Channel, lifetime: Lifetime
+) -> tuple[set[str], bool]:
     """Pass messages on until every step has ended. Gives the records, and whether the job has."""
     files: set[str] = set()
     stopped = False

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gisagent.jobs.hostlist import expand_hostlist
+from gisagent.util.hostlist import expand_hostlist
 
 _SCONTROL_SECONDS = 5
 _NODES = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(\S*)", re.MULTILINE)

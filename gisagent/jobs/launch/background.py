@@ -12,15 +12,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gisagent.jobs.launch.link import Link, Message, readable
 from gisagent.jobs.launch.standalone import accept
 from gisagent.jobs.plan import Plan
 from gisagent.jobs.recorder import Recorder
 from gisagent.jobs.session import job_gpus, make_recorder, open_node
-from gisagent.model.errors import GisagentError, UsageError
 from gisagent.model.report import Report
-from gisagent.node.background import in_background
 from gisagent.node.node import Node
+from gisagent.util.channel import Channel, Message, readable
+from gisagent.util.errors import GisagentError, UsageError
+from gisagent.util.threads import in_background
 
 _POLL_SECONDS = 0.25
 # After this, a last write that hangs, as on a dead file server, ends the process.
@@ -43,7 +43,7 @@ class Lifetime:
 
 def record(
     plan: Plan,
-    starter: Link,
+    starter: Channel,
     lifetime: Lifetime,
     publish: Publish | None = None,
     meanwhile: Callable[[], None] = lambda: None,
@@ -63,7 +63,7 @@ def record(
         starter.send("failed", text=f"the recorder failed: {type(error).__name__}: {error}")
 
 
-def _start(node: Node, plan: Plan, starter: Link, lifetime: Lifetime) -> Recorder:
+def _start(node: Node, plan: Plan, starter: Channel, lifetime: Lifetime) -> Recorder:
     def warn(text: str) -> None:
         starter.send("warning", text=text)
 
@@ -84,7 +84,9 @@ def _start(node: Node, plan: Plan, starter: Link, lifetime: Lifetime) -> Recorde
     return recorder
 
 
-def _finish(recorder: Recorder, starter: Link, lifetime: Lifetime, publish: Publish | None) -> None:
+def _finish(
+    recorder: Recorder, starter: Channel, lifetime: Lifetime, publish: Publish | None
+) -> None:
     asker, stop = _wait_for_stop(recorder, starter, lifetime)
     if lifetime.listener:
         lifetime.listener.close()
@@ -102,7 +104,9 @@ def _finish(recorder: Recorder, starter: Link, lifetime: Lifetime, publish: Publ
     recorder.settle()
 
 
-def _wait_for_stop(recorder: Recorder, starter: Link, lifetime: Lifetime) -> tuple[Link, Message]:
+def _wait_for_stop(
+    recorder: Recorder, starter: Channel, lifetime: Lifetime
+) -> tuple[Channel, Message]:
     terminated, wake = os.pipe()
     if lifetime.ends_on_sigterm:
         signal.signal(signal.SIGTERM, lambda *_: os.write(wake, b"\0"))

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from gisagent.jobs.identity import in_slurm_hook
-from gisagent.model.errors import UsageError
-from gisagent.model.text import printable
 from gisagent.owners.process import read_process
 from gisagent.sources.machine import Machine
+from gisagent.util.errors import UsageError
+from gisagent.util.text import printable
 
 _MAX_LINKS = 40
 

@@ -15,13 +15,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gisagent.jobs.launch.link import Link
-from gisagent.model.errors import UnavailableError
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import Report
-from gisagent.model.report_json import decode
 from gisagent.node.control import Peer
 from gisagent.settings import Settings
+from gisagent.util.channel import Channel
+from gisagent.util.errors import UnavailableError
+from gisagent.util.typed_json import decode
 
 _ANSWER_SECONDS = 30
 _SEND_LIMIT = struct.pack("ll", 5, 0)
@@ -69,7 +69,7 @@ def listen_for_show(settings: Settings) -> socket.socket | None:
         return None
 
 
-def accept(listener: socket.socket) -> Link | None:
+def accept(listener: socket.socket) -> Channel | None:
     """A caller who waits, if it is our own user or root."""
     try:
         connection, _ = listener.accept()
@@ -121,13 +121,13 @@ def ask(name: str, event: str, warn: Callable[[str], None], **details: object) -
         link.close()
 
 
-def _trusted(connection: socket.socket) -> Link | None:
+def _trusted(connection: socket.socket) -> Channel | None:
     with connection:
         if not Peer.of(connection).privileged:
             return None
         connection.setblocking(True)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_LIMIT)
-        return Link(connection.detach())
+        return Channel(connection.detach())
 
 
 def _prefix(settings: Settings) -> str:

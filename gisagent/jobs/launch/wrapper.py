@@ -22,7 +22,7 @@ from gisagent.jobs.launch.forks import (
     stat_of,
 )
 from gisagent.jobs.launch.witness import Witness
-from gisagent.model.text import printable
+from gisagent.util.text import printable
 
 # How long a sender may take to go from one process of a job to the next.
 _SENDER_SECONDS = 0.1

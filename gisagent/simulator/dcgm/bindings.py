@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gisagent.model.errors import UnavailableError
 from gisagent.simulator.dcgm.engine import BUILT_IN_GROUPS, EmbeddedEngine, HostEngine, Tables
 from gisagent.simulator.dcgm.statistics import Watch, usage
 from gisagent.simulator.dcgm.structs import DCGMError, Struct, structs_module
@@ -16,6 +15,7 @@ from gisagent.simulator.dcgm.values import card_values, reply
 from gisagent.simulator.simulation import Simulation
 from gisagent.sources.dcgm import errors
 from gisagent.sources.dcgm.install import DEFAULT_PORT, host_and_port
+from gisagent.util.errors import UnavailableError
 
 _CALL_TIMEOUT_SECONDS = 60
 _MAX_FIELD_GROUPS = 64

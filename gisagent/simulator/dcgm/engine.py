@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gisagent.model.files import replace_file
 from gisagent.simulator.simulation import Simulation
 from gisagent.simulator.spec import Card
 from gisagent.simulator.state import is_running
+from gisagent.util.files import replace_file
 
 BUILT_IN_GROUPS = ("DCGM_ALL_SUPPORTED_GPUS", "DCGM_ALL_SUPPORTED_NVSWITCHES")
 

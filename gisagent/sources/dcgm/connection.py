@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from gisagent.model.bus_id import BusId
-from gisagent.model.errors import UnavailableError
 from gisagent.model.sighting import Sighting
 from gisagent.sources.dcgm import blanks, errors
 from gisagent.sources.dcgm.errors import DcgmError
+from gisagent.util.errors import UnavailableError
 
 EMBEDDED = "embedded"
 GPU_ENTITY = 1

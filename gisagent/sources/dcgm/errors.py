@@ -1,6 +1,6 @@
 """DCGM's return codes, as errors that can cross from a child process."""
 
-from gisagent.model.errors import UnavailableError
+from gisagent.util.errors import UnavailableError
 
 BAD_PARAMETER = -1
 NO_SUCH_GROUP = -5

@@ -4,10 +4,10 @@ import ctypes
 import re
 from dataclasses import dataclass
 
-from gisagent.model.errors import UnavailableError
 from gisagent.sources.dcgm import errors
 from gisagent.sources.dcgm.connection import GPU_ENTITY, Connection
 from gisagent.sources.dcgm.errors import DcgmError
+from gisagent.util.errors import UnavailableError
 
 
 @dataclass(frozen=True)

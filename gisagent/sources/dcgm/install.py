@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from gisagent.model.errors import UnavailableError
-from gisagent.model.text import printable
+from gisagent.util.errors import UnavailableError
+from gisagent.util.text import printable
 
 # Where NVIDIA's packages put the bindings, outside site-packages: version 4, then 3.
 PACKAGE_FOLDERS = (

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gisagent.model.errors import UnavailableError
 from gisagent.sources.dcgm import errors
 from gisagent.sources.dcgm.connection import GPU_ENTITY, WATCH_SECONDS, Connection
 from gisagent.sources.dcgm.errors import DcgmError
+from gisagent.util.errors import UnavailableError
 
 # What DCGM's job statistics are computed from. Never 205, and never WatchJobFields: either one
 # turns the card's accounting mode on for good.

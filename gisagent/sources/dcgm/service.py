@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from gisagent.model.errors import UnavailableError
 from gisagent.model.sighting import SourceStatus, Survey
 from gisagent.sources.dcgm import errors
 from gisagent.sources.dcgm.connection import EMBEDDED, MIN_KEEP_SECONDS, Connection
@@ -12,6 +11,7 @@ from gisagent.sources.dcgm.errors import DcgmError
 from gisagent.sources.dcgm.groups import Group, find_groups
 from gisagent.sources.dcgm.install import Installation
 from gisagent.sources.dcgm.job import CardStatistics, Job, remove_job
+from gisagent.util.errors import UnavailableError
 
 _FIRST_PROFILING_FIELD = 1001
 

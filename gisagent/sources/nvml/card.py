@@ -16,7 +16,7 @@ _WATCH_SECONDS = 0.05
 _PEAKS = [name for name, row in FIELDS.items() if row.peaks]
 
 
-class CardWatch:
+class CardSampler:
     """``readers`` holds the card's own first, then its slices'."""
 
     def __init__(self, nvml: Any, lists: ProcessLists, readers: Mapping[str, Reader]) -> None:

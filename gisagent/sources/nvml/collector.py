@@ -10,7 +10,7 @@ from gisagent.model.snapshot import CardReply
 from gisagent.sources.machine import Machine
 from gisagent.sources.minors import survey_minors
 from gisagent.sources.nvml import binding
-from gisagent.sources.nvml.card import CardWatch
+from gisagent.sources.nvml.card import CardSampler
 from gisagent.sources.nvml.events import XidEvents
 from gisagent.sources.nvml.identity import identify
 from gisagent.sources.nvml.processes import ProcessLists
@@ -24,7 +24,7 @@ class Collector:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._nvml: Any = None
-        self._cards: dict[str, CardWatch] = {}
+        self._cards: dict[str, CardSampler] = {}
         self._events: dict[str, XidEvents] = {}
         self._sightings: dict[int, list[Sighting]] = {}
         self._identifying: set[int] = set()
@@ -112,4 +112,4 @@ class Collector:
             str(sighting.uuid): Reader(self._nvml, handle, card, sighting.gpu_instance_id)
             for sighting, handle in found
         }
-        self._cards[uuid] = CardWatch(self._nvml, self._lists, readers)
+        self._cards[uuid] = CardSampler(self._nvml, self._lists, readers)

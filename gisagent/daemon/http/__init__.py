@@ -1,0 +1,1 @@
+"""The daemon's HTTP server: routes, the status page, TLS and logins."""

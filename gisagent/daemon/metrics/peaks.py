@@ -1,0 +1,48 @@
+"""The highest readings between scrapes."""
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Mapping
+
+from gisagent.daemon.metrics.catalog import PEAK_WINDOW_SECONDS
+from gisagent.model.snapshot import Sample
+from gisagent.sources.fields import FIELDS
+
+LONGEST_WINDOW_SECONDS = 3_600
+_WATCHED = tuple(name for name, field in FIELDS.items() if field.peaks)
+
+
+class Peaks:
+    """A scrape resets nothing within the window, so two servers both see every peak."""
+
+    def __init__(self) -> None:
+        # (time, value), each value above all that came after it: the first is the peak.
+        self._falling: defaultdict[tuple[str, str], deque[tuple[float, float]]] = defaultdict(deque)
+        self._scraped = 0.0
+        self._lock = threading.Lock()
+
+    def add(self, samples: Mapping[str, Sample], now: float) -> None:
+        with self._lock:
+            for uuid, sample in samples.items():
+                for name in _WATCHED:
+                    if (value := sample.values.get(name)) is not None:
+                        if extremes := sample.extremes.get(name):
+                            value = max(value, extremes[1])
+                        falling = self._falling[uuid, name]
+                        while falling and falling[-1][1] <= value:
+                            falling.pop()
+                        falling.append((now, value))
+                        if falling[0][0] < now - LONGEST_WINDOW_SECONDS:
+                            falling.popleft()
+
+    def highest(self, now: float, *, scrape: bool) -> dict[tuple[str, str], float]:
+        """By UUID and reading. Only a ``scrape`` lets go of the peaks that it has been shown."""
+        since = now - PEAK_WINDOW_SECONDS
+        with self._lock:
+            if scrape:
+                since, self._scraped = min(since, self._scraped), now
+            return {
+                key: peak
+                for key, falling in self._falling.items()
+                if (peak := next((v for time, v in falling if time >= since), None)) is not None
+            }

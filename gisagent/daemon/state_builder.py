@@ -1,0 +1,148 @@
+"""Turns snapshots into the daemon's state, and logs what changed."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gisagent.daemon.log import Level, Log
+from gisagent.daemon.metrics.peaks import Peaks
+from gisagent.daemon.state import UNKNOWN, NodeState, XidRecord
+from gisagent.health.rules import assess
+from gisagent.health.xids import describe_xid
+from gisagent.model.gpu_map import Gpu, GpuMap
+from gisagent.model.health import Health
+from gisagent.model.snapshot import Sample, Snapshot
+from gisagent.settings import Settings
+
+# How long an error counts against a card's health, unless the card is reset first.
+ERROR_MEMORY_SECONDS = 86_400
+MAX_RECENT_XIDS = 1_000
+_ERROR_COUNTERS = ("uncorrectable_ecc_errors", "recovery_nvlink_errors")
+_READABLE = ("ok", "hidden")
+
+
+class StateBuilder:
+    """Only the loop calls it. Any thread may read ``state`` and ``peaks``."""
+
+    def __init__(self, settings: Settings, log: Log) -> None:
+        self._log = log
+        named = {"dcgm"} if settings.dcgm_host not in ("auto", "off") else set()
+        self.state = NodeState(
+            GpuMap(host=settings.host, simulated=settings.simulated),
+            expected_sources=frozenset({"nvml", *named}),
+        )
+        self.peaks = Peaks()
+        self._counts: dict[tuple[str, str], float] = {}
+        # By card: when each counter last grew, and when each XID code last came.
+        self._errors: defaultdict[str, dict[str | int, float]] = defaultdict(dict)
+
+    def observe(self, snapshot: Snapshot) -> None:
+        before = self.state
+        if snapshot.map is not before.map and snapshot.map != before.map:
+            before = self._follow(snapshot.map)
+        samples: dict[str, Sample] = {}
+        for card in snapshot.map:
+            # One round that is missed, as when a collector is replaced, leaves no gap.
+            earlier = before.samples if card.state == "ok" else {}
+            for gpu in (card, *card.mig) if card.state in _READABLE else ():
+                uuid = gpu.uuid or ""
+                if sample := snapshot.samples.get(uuid) or earlier.get(uuid):
+                    samples[uuid] = sample
+        cards = {card.uuid: card for card in snapshot.map if card.uuid}
+        answers = {uuid: snapshot.samples[uuid] for uuid in cards if uuid in snapshot.samples}
+        self.peaks.add(answers, snapshot.monotonic)
+        xids = {uuid: self._xids(uuid, counts, snapshot) for uuid, counts in snapshot.xids.items()}
+        self.state = NodeState(
+            snapshot.map,
+            snapshot.monotonic,
+            samples=samples,
+            answered={**before.answered, **{uuid: s.monotonic for uuid, s in answers.items()}},
+            health={
+                uuid: self._health(uuid, card, samples.get(uuid), snapshot.monotonic)
+                for uuid, card in cards.items()
+            },
+            xids={**before.xids, **xids},
+            last_xids=dict(snapshot.last_xids),
+            errors=dict(snapshot.errors),
+            mapping_changes=before.mapping_changes,
+            expected_sources=before.expected_sources,
+        )
+
+    def pause(self) -> None:
+        """A pause is for a reset, after which a card is judged afresh."""
+        self.state = replace(self.state, paused=True, samples={})
+        self._errors.clear()
+
+    def resume(self) -> None:
+        self.state = replace(self.state, paused=False)
+
+    def _follow(self, gpu_map: GpuMap) -> NodeState:
+        before = self.state
+        working = {name for name, status in gpu_map.sources.items() if status.state == "up"}
+        expected = before.expected_sources | working
+        for name, status in gpu_map.sources.items():
+            earlier = before.map.sources.get(name)
+            if earlier is None or earlier.state != status.state:
+                level: Level = "warning" if name in expected - working else "info"
+                detail = status.reason or status.version
+                self._log(level, f"{name} is {status.state}{f': {detail}' if detail else ''}")
+        states = {card.bus_id or card.uuid: card.state for card in before.map}
+        for card in gpu_map:
+            if states.get(card.bus_id or card.uuid, "ok") != card.state:
+                level = "info" if card.state == "ok" else "warning"
+                reason = f": {card.reason}" if card.reason else ""
+                self._log(level, f"{card.uuid or card.bus_id} is {card.state}{reason}")
+            if states.get(card.bus_id or card.uuid) == "lost" and card.state == "ok":
+                self._errors.pop(card.uuid or "", None)
+        for conflict in set(gpu_map.conflicts) - set(before.map.conflicts):
+            self._log("warning", f"the sources disagree: {conflict.message}")
+        if not gpu_map and before.monotonic is None:
+            self._log("warning", "no GPU was found. To try gisagent without one, add --simulate.")
+        changed = bool(before.map) and _renumbered(before.map, gpu_map)
+        return replace(
+            before, mapping_changes=before.mapping_changes + changed, expected_sources=expected
+        )
+
+    def _xids(
+        self, uuid: str, counts: Mapping[int, int], snapshot: Snapshot
+    ) -> dict[int, XidRecord]:
+        records = dict(self.state.xids.get(uuid, {}))
+        for code, count in counts.items():
+            earlier = records.get(code, XidRecord(0, 0, ()))
+            if (new := count - earlier.count) > 0:
+                recent = earlier.recent + (snapshot.monotonic,) * min(new, MAX_RECENT_XIDS)
+                records[code] = XidRecord(count, snapshot.time, recent[-MAX_RECENT_XIDS:])
+                self._errors[uuid][code] = snapshot.monotonic
+                self._log("warning", f"{uuid} had XID {code}: {describe_xid(code).meaning}")
+        return records
+
+    def _health(self, uuid: str, card: Gpu, sample: Sample | None, now: float) -> Health:
+        values = sample.values if sample else {}
+        errors = self._errors[uuid]
+        for name in _ERROR_COUNTERS:
+            if (count := values.get(name)) is not None:
+                earlier, self._counts[uuid, name] = self._counts.get((uuid, name), count), count
+                if count > earlier:
+                    errors[name] = now
+                elif count < earlier:
+                    errors.pop(name, None)
+        recent = [key for key, time in errors.items() if now - time < ERROR_MEMORY_SECONDS]
+        growth = {key: 1.0 for key in recent if isinstance(key, str)}
+        health = assess(card.state, values, growth, (key for key in recent if isinstance(key, int)))
+        for problem in health.problems:
+            if problem not in self.state.health.get(uuid, UNKNOWN).problems:
+                self._log("warning", f"{uuid}: {problem.message}. {problem.next_step}")
+        return health
+
+
+def _renumbered(before: GpuMap, after: GpuMap) -> bool:
+    """A source that merely stops answering, and takes its numbers along, changes nothing."""
+    old, new = (
+        {gpu.uuid: vars(gpu.index) for gpu in gpu_map.devices() if gpu.state != "lost"}
+        for gpu_map in (before, after)
+    )
+    return old.keys() != new.keys() or any(
+        None not in (number, new[uuid][kind]) and number != new[uuid][kind]
+        for uuid, numbers in old.items()
+        for kind, number in numbers.items()
+    )

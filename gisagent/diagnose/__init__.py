@@ -1,0 +1,1 @@
+"""Checks of this node and of gisagent's own set-up."""

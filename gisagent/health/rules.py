@@ -1,0 +1,84 @@
+"""A card's health, judged by what changed while we watched: lifetime counts are normal."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from gisagent.health.xids import describe_xid
+from gisagent.model.health import HARDWARE_SLOWDOWN, SLOWDOWN_BITS, Health, Problem
+from gisagent.model.sighting import GpuState
+
+_RESET = "Drain the node and reset the GPU (nvidia-smi -r) or reboot"
+_BY_STATE = {
+    "lost": Problem(
+        "lost",
+        "failure",
+        "the card is lost",
+        "Look for XID 79 in dmesg, check its power cables and seating, and reboot.",
+    ),
+    "unresponsive": Problem(
+        "unresponsive", "failure", "driver calls for the card do not return", f"{_RESET}."
+    ),
+}
+_BY_GROWTH = {
+    "uncorrectable_ecc_errors": Problem(
+        "uncorrectable_ecc",
+        "failure",
+        "a new uncorrectable ECC error",
+        f"{_RESET}; replace the card if it happens again.",
+    ),
+    "recovery_nvlink_errors": Problem(
+        "nvlink_errors",
+        "warning",
+        "an NVLink had to recover",
+        "Check the links with nvidia-smi nvlink -e.",
+    ),
+}
+_BY_FLAG = {
+    "row_remap_failed": Problem(
+        "row_remap_failed", "failure", "a memory row could not be remapped", "Replace the card."
+    ),
+    "row_remap_pending": Problem(
+        "row_remap_pending", "warning", "a memory row waits to be remapped", f"{_RESET}."
+    ),
+    "retired_pages_pending": Problem(
+        "retired_pages_pending", "warning", "a memory page waits to be retired", f"{_RESET}."
+    ),
+}
+_BY_CLOCK_EVENT = {
+    HARDWARE_SLOWDOWN: Problem(
+        "hardware_slowdown",
+        "failure",
+        "the hardware cut the clocks, for heat or by the power brake",
+        "Check the cooling and the power supply.",
+    ),
+    SLOWDOWN_BITS["software_thermal"]: Problem(
+        "thermal_slowdown",
+        "warning",
+        "the driver lowered the clocks for heat",
+        "Check the fans, the airflow and the inlet temperature.",
+    ),
+}
+
+
+def assess(
+    state: GpuState, values: Mapping[str, float], growth: Mapping[str, float], xids: Iterable[int]
+) -> Health:
+    """Judge a card by its readings, and by its counters' growth and XIDs over some period."""
+    events = int(values.get("clock_event_reasons", 0))
+    problems = [
+        *(problem for name, problem in _BY_STATE.items() if name == state),
+        *(problem for name, problem in _BY_GROWTH.items() if growth.get(name)),
+        *(problem for name, problem in _BY_FLAG.items() if values.get(name)),
+        *(problem for bits, problem in _BY_CLOCK_EVENT.items() if events & bits),
+    ]
+    for xid in map(describe_xid, sorted(set(xids))):
+        if xid.cause != "application":
+            severity: Literal["warning", "failure"]
+            severity = "failure" if xid.cause == "hardware" else "warning"
+            message = f"XID {xid.code}: {xid.meaning}"
+            problems.append(Problem("xid", severity, message, xid.next_step))
+    if any(problem.severity == "failure" for problem in problems):
+        return Health("failure", tuple(problems))
+    if problems:
+        return Health("warning", tuple(problems))
+    return Health("healthy" if values else "unknown")

@@ -1,0 +1,148 @@
+"""A few plain things that a report shows, each with something to do about it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gisagent.health.xids import describe_xid
+from gisagent.model.report import GpuReport, Range, Report
+from gisagent.model.report_results import Reason
+from gisagent.records.combine import sampled_seconds
+from gisagent.records.labels import gpu_labels
+from gisagent.util.words import percent, plural, scaled, size, some
+
+# A shorter job is mostly start-up, which says nothing of how it uses a GPU.
+MIN_SECONDS = 10
+MAX_OF_A_KIND = 4
+# The gravest first.
+_ORDER = ("health", "program_fault", "no_readings", "idle", "underused", "memory_full")
+
+# A code, what is said of the GPU, and the next step.
+Remark = tuple[str, str, str]
+
+
+def findings(report: Report) -> tuple[Reason, ...]:
+    by_code: defaultdict[str, list[Reason]] = defaultdict(list, {code: [] for code in _ORDER})
+    for gpu, label in zip(report.gpus, gpu_labels(report.gpus), strict=True):
+        remarks = [*_faults(gpu), *_of_the_figures(gpu)]
+        if report.job.kind == "job" and (gpu.seconds or 0) >= MIN_SECONDS:
+            remarks += _of_its_use(gpu, report.job.seconds or 0)
+        for code, said, next_step in remarks:
+            by_code[code].append(Reason(code, f"{label} {said}.", next_step, gpu.host, gpu.uuid))
+    found = list(_of_the_job(report))
+    for code, alike in by_code.items():
+        found += alike[:MAX_OF_A_KIND]
+        if rest := {(finding.host, finding.uuid) for finding in alike[MAX_OF_A_KIND:]}:
+            message = f"There is more of this kind, on {plural(len(rest), 'GPU')}."
+            found.append(Reason(code, message, "--format csv lists every GPU's figures."))
+    return tuple(found)
+
+
+def _of_the_job(report: Report) -> Iterator[Reason]:
+    if report.missing_nodes:
+        yield Reason(
+            "missing_nodes",
+            f"No record came from {some(report.missing_nodes)}: the totals leave "
+            f"{'it' if len(report.missing_nodes) == 1 else 'them'} out.",
+            "Give the folder that holds all the records. To record every node, put srun before "
+            "gisagent, or use job run --all-nodes.",
+        )
+    if not report.job.complete:
+        yield Reason(
+            "incomplete",
+            "The record is incomplete: the job still runs, or its recorder was killed.",
+            "The figures hold up to the last checkpoint, at most 10 s before.",
+        )
+    if not report.gpus:
+        yield Reason("no_gpus", "No GPU was recorded.", "Run gisagent doctor where the job ran.")
+
+
+def _faults(gpu: GpuReport) -> Iterator[Remark]:
+    # A verdict gives these as its reasons.
+    for problem in () if gpu.verdict else gpu.health.problems:
+        yield "health", f"had a {problem.severity}: {problem.message}", problem.next_step
+    for xid in map(describe_xid, gpu.xids or ()):
+        if xid.cause == "application":
+            yield "program_fault", f"reported XID {xid.code}: {xid.meaning}", xid.next_step
+
+
+def _of_the_figures(gpu: GpuReport) -> Iterator[Remark]:
+    if not gpu.samples:
+        yield "no_readings", "gave no readings, and is in no total", "Run gisagent doctor there."
+        return
+    if gpu.coverage_ratio is not None and gpu.coverage_ratio < 0.9 and (gpu.seconds or 0) > 1:
+        yield (
+            "low_coverage",
+            f"was sampled for only {percent(gpu.coverage_ratio)} of the job",
+            "Means and peaks hold for that part; a counter's energy also spans gaps within it.",
+        )
+    if gpu.energy_joules is None and gpu.seconds:
+        yield (
+            "no_energy",
+            "gave neither energy nor power, so the total energy leaves it out",
+            "Run gisagent doctor there to see which readings it has.",
+        )
+    elif gpu.energy_source == "integrated" and (gpu.seconds or 0) > 1:
+        yield (
+            "energy_integrated",
+            "has no working energy counter, so its energy is integrated from power",
+            "For a load that changes quickly, a shorter --interval makes it more exact.",
+        )
+    if gpu.shared:
+        share = gpu.energy_share_joules
+        part = f": {scaled(share, 'J')} of its {scaled(gpu.energy_joules, 'J')} is this job's"
+        yield (
+            "shared",
+            f"was shared with other processes{'' if share is None else part}",
+            "The card's figures include theirs; the job's own are in its list of processes.",
+        )
+    if any(not process.attributed and process.compute for process in gpu.processes):
+        yield (
+            "unattributed",
+            "ran processes that could not be tied to this job",
+            "In a container, share the host's PIDs (--pid=host) to have them named.",
+        )
+    if gpu.dcgm and gpu.dcgm.disagreements:
+        yield (
+            "dcgm_disagrees",
+            f"has other figures from DCGM ({'; '.join(gpu.dcgm.disagreements)})",
+            "Go by gisagent's, the second of each pair: DCGM drops old samples without saying so.",
+        )
+
+
+def _of_its_use(gpu: GpuReport, job_seconds: float) -> Iterator[Remark]:
+    whole = "the job" if sampled_seconds(gpu) >= 0.9 * job_seconds else "the time sampled"
+    busy = (gpu.utilization_ratio or Range()).avg
+    active = (gpu.sm_activity_ratio or Range()).avg
+    if gpu.idle_ratio is not None and gpu.idle_ratio >= 0.5:
+        yield (
+            "idle",
+            f"was allocated and idle for {percent(gpu.idle_ratio)} of {whole}",
+            "Ask for fewer GPUs, or check that the program uses this one."
+            if gpu.idle_ratio >= 0.9
+            else "Move set-up and other CPU work out of the GPU job.",
+        )
+    elif busy is not None and busy < 0.4:
+        yield (
+            "underused",
+            f"was busy for only {percent(busy)} of {whole}",
+            "It may be waiting for data: try more loader workers or larger batches.",
+        )
+    elif busy is not None and active is not None and busy >= 0.7 and active <= 0.55 * busy:
+        yield (
+            "sms_idle",
+            f"was busy for {percent(busy)} of {whole}, but only {percent(active)} of its SMs were",
+            "The kernels are too small to fill it: try larger batches or fused kernels.",
+        )
+    peak, installed = gpu.max_memory_used_bytes, gpu.memory_total_bytes
+    if peak and installed and peak >= 0.95 * installed:
+        yield (
+            "memory_full",
+            f"used {size(peak)} of its {size(installed)} of memory",
+            "A larger batch or model may not fit, unless the framework merely reserved it all.",
+        )
+    if (heat := gpu.slowed_ratio.get("thermal") or 0) >= 0.05:
+        yield (
+            "thermal_slowdown",
+            f"was slowed by heat for {percent(heat)} of {whole}",
+            "Have the node's cooling checked.",
+        )

@@ -1,1 +1,0 @@
-"""Records on disk, and what follows from one or from many merged."""

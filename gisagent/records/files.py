@@ -1,0 +1,132 @@
+"""Records on disk: one JSON file for each recording, replaced whole. Format 1 is kept for good."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from gisagent.model.report import FORMAT_VERSION, Report
+from gisagent.util.errors import UsageError
+from gisagent.util.files import replace_file
+from gisagent.util.text import printable, quoted, read_text
+from gisagent.util.typed_json import ShapeError, decode
+
+FORMAT = "gisagent-record"
+MAX_RECORD_BYTES = 8 * 2**20
+MAX_FOLDER_DEPTH = 8
+# The plots' points as we write them. They are most of a record, and of the time to parse it.
+_SERIES = re.compile(r',"series":\{"step_seconds":[0-9.]+,"values":\{[^}]*\}\}')
+
+
+def record_path(folder: Path, report: Report) -> Path:
+    """The name is for people: a record is told by what it holds, and kept apart by its run ID."""
+    job = report.job
+    parts = [
+        job.name if job.name != job.id else None,
+        job.id,
+        f"restart{job.restart}" if job.restart else None,
+        *report.hosts[:1],
+        job.step and f"step{job.step}",
+        None if job.task is None else f"task{job.task}",
+        *report.run_ids[:1],
+    ]
+    words = (re.sub(r"[^\w-]+", "_", part[:32], flags=re.ASCII) for part in parts if part)
+    return folder / f"gisagent-{'-'.join(words)}.json"
+
+
+def write_record(folder: Path, report: Report, *, mode: int = 0o666) -> Path:
+    """Raises OSError, and then leaves the record as it was."""
+    path = record_path(folder, report)
+    data = {"format": FORMAT, **report.to_json(series=True)}
+    folder.mkdir(parents=True, exist_ok=True)
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False)
+    replace_file(path, text + "\n", mode=mode, durable=True)
+    return path
+
+
+def read_records(
+    paths: Iterable[Path],
+    warn: Callable[[str], None],
+    *,
+    job_id: str | None = None,
+    series: bool = False,
+) -> list[Report]:
+    """The records in these files and folders. A file that is none is named and skipped."""
+    records = []
+    for path in _files(paths, warn):
+        try:
+            data = _load(path, series)
+            job = data.get("job")
+            if job_id is None or not isinstance(job, dict) or job_id in _names(job):
+                records.append(_decoded(path, data))
+        except UsageError as error:
+            warn(f"skipped: {error}")
+    return records
+
+
+def _names(job: dict[str, Any]) -> list[object]:
+    """Its ID, and for a task of an array the name that squeue shows, such as 4242_7."""
+    labels = job.get("labels")
+    if isinstance(labels, dict) and "array_task_id" in labels:
+        return [job.get("id"), f"{labels.get('array_job_id')}_{labels['array_task_id']}"]
+    return [job.get("id")]
+
+
+def _load(path: Path, series: bool) -> dict[str, Any]:
+    text = read_text(path, "record", MAX_RECORD_BYTES)
+    shown = printable(str(path))
+    try:
+        data = json.loads(text if series else _SERIES.sub("", text))
+    except (ValueError, RecursionError):
+        if FORMAT in text[:100] or len(text) < 30:
+            raise UsageError(f"{shown} is cut short or damaged. Copy it again.") from None
+        data = None
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise UsageError(f"{shown} is not a gisagent record. Name the gisagent-*.json files.")
+    version = data.get("format_version")
+    if type(version) is int and version > FORMAT_VERSION:
+        raise UsageError(f"{shown} is of the newer format {quoted(version)}. Upgrade gisagent.")
+    if version != FORMAT_VERSION:
+        raise UsageError(f"{shown} is damaged: it has no format_version 1. Copy it again.")
+    return data
+
+
+def _decoded(path: Path, data: dict[str, Any]) -> Report:
+    try:
+        return decode(Report, data)
+    except ShapeError as error:
+        raise UsageError(f"{printable(str(path))} is damaged: {error}. Copy it again.") from None
+
+
+def _files(paths: Iterable[Path], warn: Callable[[str], None]) -> Iterator[Path]:
+    named = dict.fromkeys(paths)
+    for path in named:
+        if os.path.isdir(path):
+            yield from _in_folder(path, MAX_FOLDER_DEPTH, warn)
+        # The shell's * also names the text report beside each record.
+        elif path.suffix != ".txt" or path.with_suffix(".json") not in named:
+            yield path
+
+
+def _in_folder(folder: Path, depth: int, warn: Callable[[str], None]) -> Iterator[Path]:
+    """Every JSON file of the folder itself; further down, only those named as records are."""
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+    except OSError as error:
+        warn(f"skipped: cannot list {printable(str(folder))}: {error.strerror}. Check the path.")
+        return
+    for entry in entries:
+        name = entry.name.lower()
+        if name.startswith("."):
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            if depth:
+                yield from _in_folder(folder / entry.name, depth - 1, warn)
+        elif name.endswith(".json") and (depth == MAX_FOLDER_DEPTH or name.startswith("gisagent-")):
+            if os.path.isfile(entry.path):
+                yield folder / entry.name
+            else:
+                warn(f"skipped: {printable(entry.path)} is not a plain file.")

@@ -1,0 +1,178 @@
+"""Many records as one report for each job, across its tasks, nodes and restarts."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from gisagent.model.job_info import JobInfo
+from gisagent.model.report import MAX_NOTES, GpuReport, Report
+from gisagent.model.report_results import Verdict
+from gisagent.records.combine import combine, known_max
+from gisagent.records.spans import Span, held, length, union
+from gisagent.records.summary import summarise
+from gisagent.util.errors import UsageError
+from gisagent.util.hostlist import MAX_NODES, expand_hostlist
+from gisagent.util.text import quoted
+
+_LEFT_OUT = (
+    "Some recordings are left out: they are only in a merged record that repeats others. "
+    "Report that file alone to see them."
+)
+_STALE = (
+    "A merged record stands in for a later state of one of its recordings. "
+    "Report the records again without the merged one."
+)
+
+
+def merge(records: Iterable[Report]) -> list[Report]:
+    """Oldest job first. Simulated and real records are never shown together."""
+    distinct = _distinct(records)
+    kinds = {record.simulated: record for record in distinct}
+    if len(kinds) > 1:
+        raise UsageError(
+            f"job {quoted(kinds[True].job.id)} has a simulated record and job "
+            f"{quoted(kinds[False].job.id)} a real one. Keep the two kinds in separate folders."
+        )
+    jobs = defaultdict(list)
+    for record in sorted(distinct, key=lambda r: (r.job.start_timestamp_seconds or 0, r.run_ids)):
+        jobs[_identity(record.job)].append(record)
+    return [_merged(parts) for parts in jobs.values()]
+
+
+def _distinct(records: Iterable[Report]) -> list[Report]:
+    """A recording may be named twice, copied at an earlier checkpoint, or merged already."""
+
+    def fullness(record: Report) -> tuple[int, bool, float]:
+        return len(record.run_ids), record.job.complete, _end(record)
+
+    kept: list[Report] = []
+    places: dict[str, int] = {}
+    passed_over = []
+    for record in sorted(records, key=fullness, reverse=True):
+        if places.keys().isdisjoint(record.run_ids):
+            places |= dict.fromkeys(record.run_ids, len(kept))
+            kept.append(record)
+        else:
+            passed_over.append(record)
+    # A merged record cannot be taken apart, so what only it holds goes with it.
+    for record in passed_over:
+        holders = (places[run_id] for run_id in record.run_ids if run_id in places)
+        place = max(holders, key=lambda holder: _end(kept[holder]))
+        if any(run_id not in places for run_id in record.run_ids):
+            kept[place] = replace(kept[place], notes=(_LEFT_OUT, *kept[place].notes))
+        elif _end(record) > _end(kept[place]):
+            kept[place] = replace(kept[place], notes=(_STALE, *kept[place].notes))
+    return kept
+
+
+def _end(record: Report) -> float:
+    return record.job.end_timestamp_seconds or 0
+
+
+def _identity(job: JobInfo) -> tuple[object, ...]:
+    """On a daemon, an ID that a user chose must not bring their records into another's job."""
+    namer = (job.uid, job.labels.get("within")) if job.labels.get("owner") == "named" else None
+    return job.cluster, job.id, job.kind, namer
+
+
+def _merged(records: Sequence[Report]) -> Report:
+    by_gpu: defaultdict[tuple[str, str | None], list[GpuReport]] = defaultdict(list)
+    for record in records:
+        for gpu in record.gpus:
+            by_gpu[gpu.host, gpu.uuid or gpu.bus_id].append(gpu)
+    hosts = sorted({*(h for r in records for h in r.hosts), *(h for h, _ in by_gpu)}, key=_natural)
+    place = {host: number for number, host in enumerate(hosts)}
+    gpus = sorted(map(combine, by_gpu.values()), key=lambda g: (place[g.host], g.bus_id or ""))
+    verdicts = [record.verdict for record in records if record.verdict]
+    missing = _missing_nodes(records)
+    notes = dict.fromkeys(() if missing else _missing_tasks([record.job for record in records]))
+    notes |= dict.fromkeys(note for record in records for note in record.notes)
+    return summarise(
+        Report(
+            job=replace(_job([record.job for record in records]), seconds=_seconds(records)),
+            simulated=records[0].simulated,
+            run_ids=tuple(run_id for record in records for run_id in record.run_ids),
+            hosts=tuple(hosts),
+            missing_nodes=missing,
+            gpus=tuple(gpus),
+            verdict=Verdict.worst(verdicts) if verdicts else None,
+            notes=tuple(notes)[:MAX_NOTES],
+        )
+    )
+
+
+def _seconds(records: Sequence[Report]) -> float | None:
+    """The time in any of the records. Only its GPUs show the gaps of one that was merged before."""
+    if len(records) == 1:
+        return records[0].job.seconds
+    spans: list[Span] = []
+    for record in records:
+        start, end = record.job.start_timestamp_seconds, record.job.end_timestamp_seconds
+        if start is not None and end is not None:
+            within = held(record.gpus) if len(record.run_ids) > 1 else []
+            spans += [(max(a, start), min(b, end)) for a, b in within] or [(start, end)]
+    return length(union(spans)) if spans else None
+
+
+def _job(parts: Sequence[JobInfo]) -> JobInfo:
+    restart = max(part.restart for part in parts)
+    # The last attempt's first failure is how the job ended.
+    attempt = [p for p in parts if p.restart == restart]
+    known = [p for p in attempt if p.exit_code is not None or p.signal is not None] or attempt
+    ending = next((part for part in known if part.exit_code or part.signal), known[-1])
+    starts = (part.start_timestamp_seconds for part in parts)
+    first = parts[0]
+    return replace(
+        first,
+        name=next((part.name for part in parts if part.name), None),
+        user=next((part.user for part in parts if part.user), None),
+        restart=restart,
+        step=first.step if all(part.step == first.step for part in parts) else None,
+        task=first.task if all(part.task == first.task for part in parts) else None,
+        nodes=tuple(dict.fromkeys(listed for part in parts for listed in part.nodes)),
+        labels={name: value for part in reversed(parts) for name, value in part.labels.items()},
+        start_timestamp_seconds=min(filter(None, starts), default=None),
+        end_timestamp_seconds=known_max(part.end_timestamp_seconds for part in parts),
+        exit_code=ending.exit_code,
+        signal=ending.signal,
+        complete=all(part.complete for part in parts),
+    )
+
+
+def _missing_nodes(records: Sequence[Report]) -> tuple[str, ...]:
+    """Each attempt of a requeued job has its own nodes."""
+    lists = dict.fromkeys((r.job.restart, listed) for r in records for listed in r.job.nodes)
+    found = {
+        (record.job.restart, name)
+        for record in records
+        for host in record.hosts
+        # Slurm knows a node by its short name, and the kernel may give the full one.
+        for name in (host.lower(), host.lower().partition(".")[0])
+    }
+    expected = ((restart, n) for restart, listed in lists for n in expand_hostlist(listed) or ())
+    # A few bytes can name any number of nodes.
+    most = MAX_NODES + 10 * len(records)
+    missing = {n for restart, n in islice(expected, most) if (restart, n.lower()) not in found}
+    return tuple(sorted(missing, key=_natural))
+
+
+def _missing_tasks(parts: Sequence[JobInfo]) -> Iterator[str]:
+    """Where each task is bound to its own card, a node may be present and a card missing."""
+    steps = defaultdict(set)
+    for part in parts:
+        # Tasks that name themselves, or a block of their own, expect no peers.
+        if part.step and part.nodes and part.id == part.labels.get("slurm_job_id"):
+            steps[part.restart, part.step, part.labels.get("step_tasks", "")].add(part.task)
+    for (_, step, count), tasks in steps.items():
+        if re.fullmatch(r"[0-9]{1,9}", count) and len(tasks) < int(count):
+            yield (
+                f"Only {len(tasks):,} of the {int(count):,} tasks of step {step} gave a record. "
+                "The totals leave out any GPU that only the others saw."
+            )
+
+
+def _natural(name: str) -> str:
+    """So that node2 stands before node10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name)

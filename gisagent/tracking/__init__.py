@@ -1,0 +1,1 @@
+"""The jobs that the daemon finds on its node or is told of."""

@@ -1,0 +1,266 @@
+"""The daemon's job tracking: it takes each round's snapshot, and the control socket's requests."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from gisagent.model.gpu_map import Gpu, GpuMap
+from gisagent.model.job_info import JobInfo
+from gisagent.model.report import Report
+from gisagent.model.snapshot import Snapshot
+from gisagent.node.control import Peer
+from gisagent.node.node import Node
+from gisagent.owners.owner import Owner
+from gisagent.owners.process import read_process, same_pid_namespace
+from gisagent.settings import Settings
+from gisagent.tracking import control
+from gisagent.tracking.finder import Finder
+from gisagent.tracking.registry import MAX_LISTED, JobRegistry
+from gisagent.tracking.round import Rounds
+from gisagent.tracking.running_job import RunningJob
+from gisagent.tracking.view import JobsView
+from gisagent.util.errors import UnavailableError, UsageError
+from gisagent.util.text import quoted
+from gisagent.util.threads import finishes, in_background
+
+if TYPE_CHECKING:
+    from gisagent.tracking.processes import ProcessRows
+
+# A hook has 2 s in all, also beside a GPU that hangs.
+HOOK_READING_SECONDS = 0.7
+DCGM_SECONDS = 15
+
+
+class JobTracker:
+    """`view`, `reports` and `report` are for any thread; the rest is the loop's.
+
+    ``share`` gets the snapshots taken at a job's ends, whose peaks no later one repeats.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        node: Node,
+        warn: Callable[[str], None],
+        share: Callable[[Snapshot], None] = lambda _: None,
+    ) -> None:
+        self.view = JobsView()
+        self.paused = False
+        self._settings, self._node, self._warn, self._share = settings, node, warn, share
+        self._warned_of_hooks = False
+        self._registry = JobRegistry(node, warn)
+        self._finder = Finder(settings, node.machine, warn)
+        self._rounds = Rounds(node.machine, self._registry, self._finder)
+        self._epilogs = control.Epilogs()
+        self._map = GpuMap()
+        self._busy: set[str] = set()
+        self._swept = not settings.dcgm_group
+        self._processes: ProcessRows | None = None
+        if settings.process_metrics:
+            from gisagent.tracking import processes
+
+            self._processes = processes.ProcessRows(node, self._finder.user, lambda: self.paused)
+
+    @property
+    def detail(self) -> set[str]:
+        """The GPUs that need detailed snapshots."""
+        return self._busy.union(*(job.recording.uuids for job in self._registry.running.values()))
+
+    def observe(self, snapshot: Snapshot) -> None:
+        self._map = snapshot.map
+        with self._registry.lock:
+            self._registry.restore(snapshot.map)
+            result = self._rounds.apply(snapshot)
+        if not self._swept and self._node.dcgm.connected:
+            self._swept = True
+            self._registry.groups.sweep()
+        for job in self._registry.running.values():
+            if job.wants_group:
+                self._registry.groups.cover(job, snapshot.map)
+        view = self.view
+        if self._processes:
+            self._busy = {uuid for uuid, use in result.uses.items() if use.processes}
+            rows, omitted = self._processes.rows(self._map, result.uses, result.known, result.jobs)
+            view = replace(view, processes=rows, processes_omitted=omitted)
+        self._publish(view)
+
+    def handle(self, op: str, arguments: dict[str, Any], peer: Peer) -> object:
+        """The reply, or a future of it where it needs the disk or DCGM."""
+        uid = None if peer.privileged else peer.uid
+        if op == "job_start":
+            return self._start(control.parse_request(control.Start, arguments, peer), peer)
+        if op == "job_stop":
+            return self._stop(control.parse_request(control.Stop, arguments, peer), peer)
+        if op == "job_show":
+            job_id = control.parse_request(control.Request, arguments, peer).id
+            return in_background(lambda: _json(self._report(job_id, uid, peer.uid)))
+        if op == "job_list":
+            return in_background(
+                self._listing,
+                uid,
+                {job.recording.run_id for job in self._registry.running.values()},
+            )
+        raise UsageError(f"the daemon has no operation {quoted(op)}. Upgrade it.")
+
+    def reports(self) -> list[Report]:
+        return self._registry.reports()[:MAX_LISTED]
+
+    def report(self, job_id: str) -> Report | None:
+        return self._report(job_id, None, None)
+
+    def close(self) -> None:
+        """Running jobs are left incomplete, for the next daemon to carry on with."""
+        self._finder.close()
+        with self._registry.lock:
+            self._registry.close()
+
+    def _listing(self, uid: int | None, running: set[str]) -> list[dict[str, Any]]:
+        # A job that a crash cut into is incomplete for good, so that does not say if it runs.
+        return [
+            {**report.to_json(), "running": not running.isdisjoint(report.run_ids)}
+            for report in self._registry.reports(uid=uid)
+        ]
+
+    def _report(self, job_id: str, uid: int | None, namer: int | None) -> Report | None:
+        """Of jobs with one ID: the newest that ``namer`` named, else a scheduler's, else any."""
+
+        def rank(report: Report) -> int:
+            return 1 if report.job.labels.get("owner") != "named" else 2 * (report.job.uid != namer)
+
+        return min(self._registry.reports(job_id, uid), key=rank, default=None)
+
+    def _start(self, request: control.Start, peer: Peer) -> object:
+        if request.hook:
+            self._epilogs.refuse_overtaken(request)
+        gpus = self._gpus(request)
+        uid = request.uid if request.hook else peer.uid
+        info = replace(request.job or JobInfo(request.id), uid=uid, user=self._finder.user(uid))
+        owner = Owner("slurm", request.id) if request.hook else self._named(request.id, peer)
+        with self._registry.lock:
+            job = self._registry.running.get(owner)
+            if job and request.hook and job.recording.job.restart != info.restart:
+                # It was requeued, and we missed its epilog.
+                self._registry.end(job, complete=False)
+            elif job and job.started_by_request:
+                return {"started": False}
+            if not request.hook:
+                control.require_room(self._registry.running.values(), peer.uid)
+            job = self._registry.running.get(owner) or self._registry.begin(owner, info)
+            job.describe(replace(info, name=info.name or job.recording.job.name))
+            job.hold(gpus)
+            job.started_by_request, job.prolog_launched = True, request.launched
+            job.wants_group |= request.dcgm_group
+            job.group_name = request.dcgm_group_name
+            self._place(job, request, peer)
+            self._registry.save_soon()
+        # Before the reading, which would start the group and keep the future to itself.
+        wanted = job.wants_group and not self.paused
+        grouped = self._registry.groups.cover(job, self._map) if wanted else None
+        self._read_now(hook=request.hook)
+        return _after(None if request.hook else grouped, lambda: {"started": True})
+
+    def _gpus(self, request: control.Start) -> tuple[Gpu, ...]:
+        try:
+            gpus = request.gpus(self._map, self._settings.slurm_numbering)
+        except UsageError as error:
+            if not request.hook:
+                raise
+            # Nobody reads a hook's output, and the job's processes will still show their cards.
+            if not self._warned_of_hooks:
+                self._warn(f"GPUs that job {quoted(request.id)} leaves idle go unrecorded: {error}")
+            self._warned_of_hooks = True
+            return ()
+        if not gpus:
+            raise UnavailableError("the job has no GPU to record. `gisagent list` shows them.")
+        return gpus
+
+    def _place(self, job: RunningJob, request: control.Start, peer: Peer) -> None:
+        """Fit a new job in among the others on its GPUs."""
+        others = [
+            other
+            for other in self._registry.running.values()
+            if other is not job and other.allocated.keys() & job.allocated.keys()
+        ]
+        if request.hook:
+            if request.sluid:
+                self._finder.sluids[request.sluid] = request.id
+            for other in others:
+                if other.in_doubt_since is not None:
+                    self._registry.end(other, complete=False)
+            return
+        twin = any(other.owner.uid == peer.uid and not other.nested for other in others)
+        job.nested = twin or job.owner.within is not None
+        anchor = read_process(self._node.machine, request.anchor) if request.anchor else None
+        # From another PID namespace, the number means some other process.
+        job.anchor = anchor if anchor and same_pid_namespace(self._node.machine, peer.pid) else None
+
+    def _stop(self, request: control.Stop, peer: Peer) -> object:
+        running = self._registry.running
+        if request.hook:
+            self._epilogs.note(request)
+            job = control.job_of_epilog(running.get(Owner("slurm", request.id)), request)
+        else:
+            job = control.job_to_stop(running.values(), self._named(request.id, peer), peer)
+        if job is None:
+            return {"stopped": False, "report": None}
+        self._read_now(hook=request.hook)
+        finished = None
+        with self._registry.lock:
+            if not job.ended:
+                finished = self._registry.end(
+                    job, exit_code=request.exit_code, signal=request.signal
+                )
+            if request.hook:
+                self._rounds.disown(job)
+        self._publish(self.view)
+
+        def reply() -> object:
+            reports = self._registry.reports(request.id)
+            ours = (report for report in reports if job.recording.run_id in report.run_ids)
+            # Retention may have taken the record already.
+            report = next(ours, None) or job.recording.report(complete=True)
+            return {"stopped": True, "report": report.to_json()}
+
+        return _after(None if request.hook else finished, reply)
+
+    def _named(self, job_id: str, peer: Peer) -> Owner:
+        caller = read_process(self._node.machine, peer.pid)
+        within = self._finder.owner(caller) if caller else None
+        return Owner("named", job_id, peer.uid, within.id if within else None)
+
+    def _read_now(self, *, hook: bool) -> None:
+        """Read every counter, as each end of a job needs."""
+        if self.paused:
+            self._publish(self.view)
+        else:
+            wait = HOOK_READING_SECONDS if hook else None
+            snapshot = self._node.snapshot(detail=self.detail, everything=True, wait=wait)
+            self._share(snapshot)
+            self.observe(snapshot)
+
+    def _publish(self, view: JobsView) -> None:
+        with self._registry.lock:
+            self._registry.settle()
+            rows = self._registry.rows()
+        kubelet = self._finder.kubelet
+        sources = {"kubelet": kubelet.status} if kubelet else {}
+        view = replace(view, jobs=rows, sources=sources)
+        if view != self.view:
+            self.view = view
+
+
+def _after(dcgm: Future[Any] | None, reply: Callable[[], object]) -> Future[object]:
+    """Reply once DCGM has done its part, or has had its time."""
+
+    def wait_and_reply() -> object:
+        if dcgm is not None:
+            finishes(dcgm, time.monotonic() + DCGM_SECONDS)
+        return reply()
+
+    return in_background(wait_and_reply)
+
+
+def _json(report: Report | None) -> object:
+    return report and report.to_json()

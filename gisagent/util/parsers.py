@@ -1,0 +1,87 @@
+"""Parsers for the values of settings, as people type them."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from gisagent.util.durations import parse_duration
+from gisagent.util.errors import UsageError
+from gisagent.util.text import quoted
+
+_ADDRESS = re.compile(r"(?:\[[\w:.%]+\]|[\w.-]+)(?::(?P<port>[0-9]{1,5}))?", re.ASCII)
+
+
+def boolean(text: str) -> bool:
+    if text.lower() in ("1", "true", "yes", "on"):
+        return True
+    if text.lower() in ("0", "false", "no", "off"):
+        return False
+    raise UsageError(f"{quoted(text)} is neither true nor false. Write one of those.")
+
+
+def path(text: str) -> Path:
+    if not text or "\0" in text:
+        raise UsageError(f"{quoted(text)} is not a path. Name a file or folder.")
+    return Path(os.path.expanduser(text))
+
+
+def count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise UsageError(f"{quoted(text)} is not a count. Write a whole number, such as 100.")
+    return int(text)
+
+
+def number(low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text.removesuffix("%"))
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise UsageError(f"{quoted(text)} will not do. Give a number from {low} to {high}.")
+        return value
+
+    return parse
+
+
+def seconds(low: float, high: float = math.inf) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        value = parse_duration(text)
+        if value < low:
+            raise UsageError(f"{quoted(text)} is too short. Give at least {low:g}s.")
+        if value > high:
+            raise UsageError(f"{quoted(text)} is too long. Give at most {high:g}s.")
+        return value
+
+    return parse
+
+
+def exactly(*words: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in words:
+            raise UsageError(f"{quoted(text)} is not known. Write one of {', '.join(words)}.")
+        return text
+
+    return parse
+
+
+def choice(*words: str) -> Callable[[str], str]:
+    return lambda text: exactly(*words)(text.lower())
+
+
+def dcgm_host(text: str) -> str:
+    """``auto``, ``off``, ``embedded``, ``unix://PATH`` or ``HOST[:PORT]``."""
+    if text.lower() in ("auto", "off", "embedded"):
+        return text.lower()
+    if text.lower().startswith("unix://") and len(text) > len("unix://"):
+        return f"unix://{path(text[len('unix://') :])}"
+    if text.startswith("/"):
+        return f"unix://{path(text)}"
+    address = _ADDRESS.fullmatch(text.removeprefix("tcp://"))
+    if address and 0 < int(address["port"] or 1) < 65_536:
+        return address[0]
+    raise UsageError(
+        f"{quoted(text)} names no engine. Write auto, off, embedded, HOST[:PORT] or unix://PATH."
+    )

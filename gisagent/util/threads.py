@@ -1,0 +1,82 @@
+"""Running calls that may never return, and waiting for them with a timeout."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def in_background(call: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Not a thread pool, whose workers the interpreter waits for at exit."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def finishes(future: Future[Any], deadline: float) -> bool:
+    """Wait until the monotonic ``deadline`` at most."""
+    try:
+        future.exception(max(0, deadline - time.monotonic()))
+    except futures.TimeoutError:
+        return False
+    return True
+
+
+class SerialExecutor:
+    """Runs calls in order on one thread. Unlike an executor's, a stuck one lets us exit."""
+
+    def __init__(self, name: str) -> None:
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._lock = threading.Lock()
+        self._last: Future[Any] | None = None
+
+    @property
+    def waiting(self) -> int:
+        return self._calls.qsize()
+
+    @property
+    def busy(self) -> bool:
+        return self._last is not None and not self._last.done()
+
+    def submit(self, call: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            if self._last is None:
+                self._thread.start()
+            self._last = future
+            self._calls.put((future, call))
+        return future
+
+    def within(self, seconds: float, call: Callable[[], T]) -> T | None:
+        """The call's result; None if it takes too long, and at once while one before is stuck."""
+        if not self.busy:
+            with contextlib.suppress(futures.TimeoutError):
+                return self.submit(call).result(seconds)
+        return None
+
+    def drain(self, seconds: float) -> None:
+        if self._last is not None:
+            futures.wait([self._last], seconds)
+
+    def _work(self) -> None:
+        while True:
+            future, call = self._calls.get()
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
+            del future, call

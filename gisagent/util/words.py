@@ -1,0 +1,51 @@
+"""Quantities and lists as people read them."""
+
+from collections.abc import Sequence
+
+UNKNOWN = "-"
+
+
+def scaled(value: float | None, unit: str, base: int = 1000) -> str:
+    """Three or four figures and a prefix: ``7.78 kJ``, ``1.02 GiB``."""
+    if value is None:
+        return UNKNOWN
+    power = 0
+    while abs(value) >= base - 0.5 and power < 6:
+        value, power = value / base, power + 1
+    prefix = " kMGTPE"[power].strip()
+    if base == 1024 and power:
+        prefix = f"{prefix.upper()}i"
+    places = 0 if abs(value) >= 99.95 or not value else 1 if abs(value) >= 9.995 else 2
+    return f"{value:.{places}f} {prefix}{unit}"
+
+
+def size(value: float | None) -> str:
+    return scaled(value, "B", 1024)
+
+
+def percent(ratio: float | None) -> str:
+    """Only nothing is 0%, and only everything is 100%."""
+    if ratio is None:
+        return UNKNOWN
+    return "<1%" if 0 < ratio <= 0.005 else ">99%" if 0.995 <= ratio < 0.9995 else f"{ratio:.0%}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return UNKNOWN
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{hours // 24:,} d {hours % 24} h"
+    return f"{hours} h {minutes:02} min" if hours else f"{minutes} min {rest:02} s"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def some(names: Sequence[str], most: int = 12) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
