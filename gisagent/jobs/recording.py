@@ -11,6 +11,7 @@ from gisagent.model.gpu_map import Gpu
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import MAX_NOTES, DcgmFigures, Report
 from gisagent.model.snapshot import Snapshot
+from gisagent.records.shares import shares_of_one_job
 from gisagent.records.summary import summarise
 from gisagent.records.totals.claims import Identify
 from gisagent.records.totals.gpu import GpuTotals
@@ -23,7 +24,10 @@ Judge = Callable[[Report], Report]
 
 
 class Recording:
-    """With no ``identify``, every process is unattributed."""
+    """With no ``identify``, every process is unattributed.
+
+    ``granted``: a scheduler gave the job its GPUs, so unattributed processes leave its share known.
+    """
 
     def __init__(
         self,
@@ -32,12 +36,14 @@ class Recording:
         *,
         interval: float,
         identify: Identify | None = None,
+        granted: bool = False,
         host: str = "",
         simulated: bool = False,
     ) -> None:
         self.job = job
         self.run_id = os.urandom(6).hex()
         self._interval, self._identify = interval, identify
+        self._granted = granted
         self._host, self._simulated = host, simulated
         self._start: tuple[float, float] | None = None
         self._seconds = 0.0
@@ -71,10 +77,12 @@ class Recording:
         points = min(MAX_POINTS, POINTS_PER_RECORD // max(count, 1))
         for key, gpu in named.items():
             if key not in self._totals:
-                self._totals[key] = GpuTotals(gpu, self._interval, max(points, 2))
+                self._totals[key] = GpuTotals(
+                    gpu, self._interval, max(points, 2), granted=self._granted
+                )
 
     def add(self, snapshot: Snapshot, shares: Mapping[str, float] | None = None) -> None:
-        """``shares``, by UUID, replace the job's share as told from the card's processes."""
+        """``shares``: the job's part of each GPU's card, from a caller that records others too."""
         if self._start is None:
             # Later times are counted from here, so that a step of the clock does no harm.
             self._start = snapshot.time, snapshot.monotonic
@@ -89,8 +97,10 @@ class Recording:
             for process in card.processes or ()
         }
         claims = self._identify(sorted(pids)) if self._identify else {}
+        if shares is None:
+            shares = shares_of_one_job(snapshot, self.uuids, claims)
         for key, totals in self._totals.items():
-            totals.add(snapshot, claims, (shares or {}).get(key))
+            totals.add(snapshot, claims, shares.get(key, 0.0))
 
     def note(self, text: str) -> None:
         if text not in self._notes and len(self._notes) < MAX_NOTES:

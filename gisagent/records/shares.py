@@ -7,6 +7,7 @@ from itertools import islice
 
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.snapshot import GpuProcess, Snapshot
+from gisagent.records.totals.claims import Claim
 
 MAX_OTHERS = 8
 
@@ -18,6 +19,11 @@ class Use:
     gpu: Gpu
     # None where they cannot be listed.
     processes: tuple[GpuProcess, ...] | None
+
+    def only(self, pids: Collection[int]) -> "Use":
+        if not self.processes:
+            return self
+        return Use(self.gpu, tuple(process for process in self.processes if process.pid in pids))
 
 
 @dataclass(frozen=True)
@@ -32,8 +38,8 @@ class Portion:
     of_gpu: float
     of_card: float
     shared: bool
-    # Whether it is known of every process on the GPU whose it is.
-    told: bool
+    # True if every process on the GPU is attributed to an owner.
+    all_attributed: bool
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Holder:
     pids: Collection[int]
     # Of those that hold a GPU, the lowest standing pays for it while it idles.
     standing: int
-    # It was given the GPU, so processes that cannot be told are taken for its own.
+    # It was given the GPU, so processes that cannot be attributed count as its own.
     allocated: bool
     # It counts processes that another job counts too, and takes nothing from the others.
     nested: bool = False
@@ -69,16 +75,16 @@ def uses_of(snapshot: Snapshot) -> dict[str, Use]:
 def divide(
     use: Use, holders: Sequence[Holder], known: Collection[int], part_of_card: float
 ) -> list[Portion]:
-    """Each holder's portion. ``known``: the PIDs of which it is known whose they are."""
+    """Each holder's portion. ``known``: the PIDs whose owner is known."""
     listed = {process.pid: process for process in use.processes or ()}
     weights = _process_weights(listed.values())
-    untold = [pid for pid in weights if pid not in known]
+    unattributed = [pid for pid in weights if pid not in known]
     # The unknown first, so that a record never takes a GPU for unused when it is not.
-    by_interest = [*untold, *(pid for pid in weights if pid in known)]
+    by_interest = [*unattributed, *(pid for pid in weights if pid in known)]
     counted = [holder for holder in holders if not holder.nested]
     first = min((holder.standing for holder in counted), default=0)
     payers = sum(holder.standing == first for holder in counted)
-    unclaimed = (sum(weights[pid] for pid in untold) if weights else 1.0) / max(payers, 1)
+    unclaimed = (sum(weights[pid] for pid in unattributed) if weights else 1.0) / max(payers, 1)
     card, portions = str(use.gpu.parent_uuid or use.gpu.uuid), []
     for holder in holders:
         share = sum(weights.get(pid, 0.0) for pid in holder.pids)
@@ -86,7 +92,7 @@ def divide(
         if pays and (holder.allocated or not weights):
             share += unclaimed
         others = list(islice((pid for pid in by_interest if pid not in holder.pids), MAX_OTHERS))
-        stranger = len(weights) - len(untold) > sum(pid in weights for pid in holder.pids)
+        stranger = len(weights) - len(unattributed) > sum(pid in weights for pid in holder.pids)
         # Rounding must not make a GPU that is all one job's look shared.
         share = round(share, 12)
         portions.append(
@@ -97,10 +103,27 @@ def divide(
                 share,
                 share * part_of_card,
                 shared=stranger or (pays and payers > 1),
-                told=not untold,
+                all_attributed=not unattributed,
             )
         )
     return portions
+
+
+def shares_of_one_job(
+    snapshot: Snapshot, uuids: Collection[str], claims: Mapping[int, Claim]
+) -> dict[str, float]:
+    """The job's part of each GPU's card, for a recorder that knows of no other job."""
+    uses = uses_of(snapshot)
+    if ended := {pid for pid, claim in claims.items() if claim.ended}:
+        listed = {process.pid for use in uses.values() for process in use.processes or ()}
+        uses = {uuid: use.only(listed - ended) for uuid, use in uses.items()}
+    parts, shares = parts_of_cards(uses, uuids), {}
+    for uuid in uses.keys() & uuids:
+        listed = {process.pid for process in uses[uuid].processes or ()}
+        own = {pid for pid in listed & claims.keys() if claims[pid].ours}
+        holder = Holder(own, standing=0, allocated=True)
+        shares[uuid] = divide(uses[uuid], [holder], claims, parts[uuid])[0].of_card
+    return shares
 
 
 def _process_weights(processes: Iterable[GpuProcess]) -> dict[int, float]:
@@ -124,5 +147,5 @@ def parts_of_cards(uses: Mapping[str, Use], held: Collection[str]) -> dict[str, 
 
 
 def _size(gpu: Gpu) -> int:
-    # A MIG card itself stands for the processes whose slice cannot be told.
+    # A MIG card itself stands for the processes whose slice is unknown.
     return min(part.memory_total_bytes or 1 for part in gpu.mig or (gpu,))

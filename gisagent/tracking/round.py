@@ -44,7 +44,7 @@ class Rounds:
         known = self._pids.look_up(p.pid for use in uses.values() for p in use.processes or ())
         if self._pids.sees_all:
             # The driver goes on listing a process for a while after its end.
-            uses = {uuid: _without_ended(use, known) for uuid, use in uses.items()}
+            uses = {uuid: use.only(known) for uuid, use in uses.items()}
         if self._disowned:
             self._disowned &= {(process.pid, process.started) for process in known.values()}
         self._finder.poll(snapshot.map)
@@ -170,9 +170,3 @@ def _missed_its_epilog(job: RunningJob, has_cgroup: bool | None) -> bool:
         return False
     gone_unwatched = job.restored and has_cgroup is False
     return gone_unwatched or time.monotonic() - job.in_doubt_since > DOUBT_SECONDS
-
-
-def _without_ended(use: Use, known: Mapping[int, Process]) -> Use:
-    if not use.processes:
-        return use
-    return Use(use.gpu, tuple(process for process in use.processes if process.pid in known))

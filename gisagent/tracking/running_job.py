@@ -32,6 +32,7 @@ class RunningJob:
             (),
             interval=settings.interval,
             identify=lambda _: self._claims,
+            granted=owner.kind != "named",
             host=settings.host,
             simulated=settings.simulated,
         )
@@ -137,7 +138,7 @@ class RunningJob:
         self._counted[uuid] = now
         values = sample.values if (sample := snapshot.samples.get(uuid)) else {}
         measured = "utilization_ratio" in values or "graphics_activity_ratio" in values
-        own = portion.own if portion.own or portion.told else None
+        own = portion.own if portion.own or portion.all_attributed else None
         sizes = {process.pid: process.memory_bytes for process in own or ()}
         memory = (
             None if own is None or None in sizes.values() else sum(filter(None, sizes.values()))

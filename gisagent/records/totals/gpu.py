@@ -11,7 +11,7 @@ from gisagent.model.health import SLOWDOWN_BITS
 from gisagent.model.report import ERROR_COUNTS, RANGES, SLOWDOWNS, GpuReport
 from gisagent.model.snapshot import Sample, Snapshot
 from gisagent.records.totals.claims import Claim
-from gisagent.records.totals.processes import ProcessTotals, share_of_card
+from gisagent.records.totals.processes import ProcessTotals
 from gisagent.records.totals.running import Counter, Energy, Gauge, Timeline, mean_power, tidy
 from gisagent.sources.fields import FIELDS
 
@@ -46,8 +46,9 @@ _SLOWDOWN_MASKS = {
 
 
 class GpuTotals:
-    def __init__(self, gpu: Gpu, interval: float, points: int) -> None:
+    def __init__(self, gpu: Gpu, interval: float, points: int, *, granted: bool) -> None:
         self.gpu = gpu
+        self._granted = granted
         self.seconds = self.busy_seconds = 0.0
         self._state = gpu.state
         # A longer wait between two samples is a gap, over which nothing is assumed.
@@ -61,16 +62,15 @@ class GpuTotals:
         self._highest: dict[str, float] = {}
         self._events = self._last_events = 0
         self._energy = Energy()
-        self._share = 1.0
         self._share_joules = self._highest_share_joules = 0.0
-        self._share_was_given = self._shared_by_allocation = False
+        self._shared_by_allocation = False
         self._processes = ProcessTotals()
         self._first_xids: Mapping[int, int] | None = None
         self._last_xids: Mapping[int, int] = {}
         self._sources: set[str] = set()
         self._timeline = Timeline(interval, points)
 
-    def add(self, snapshot: Snapshot, claims: Mapping[int, Claim], share: float | None) -> None:
+    def add(self, snapshot: Snapshot, claims: Mapping[int, Claim], share: float) -> None:
         if self._start is None:
             self._start = snapshot.time, snapshot.monotonic
         self.seconds = max(self.seconds, snapshot.monotonic - self._start[1])
@@ -96,13 +96,8 @@ class GpuTotals:
         self._add_counters(sample)
         if whole.processes is not None and sample.processes is not None:
             self._processes.add(sample.processes, whole.processes, claims, elapsed)
-            used = share_of_card(sample.processes, whole.processes, claims)
-            slices = len(card.mig) if card and self.gpu.parent_uuid else 1
-            self._share = 1 / max(slices, 1) if used is None else used
-        if share is not None:
-            self._share, self._share_was_given = share, True
-            self._shared_by_allocation |= share < 1 and not self.gpu.parent_uuid
-        self._share_joules += ((self._energy.joules or 0.0) - joules_before) * self._share
+        self._shared_by_allocation |= share < 1 and not self.gpu.parent_uuid
+        self._share_joules += ((self._energy.joules or 0.0) - joules_before) * share
         self._highest_share_joules = max(self._highest_share_joules, self._share_joules)
 
         end = sample.monotonic - self._start[1]
@@ -163,8 +158,8 @@ class GpuTotals:
     @property
     def energy_share(self) -> float | None:
         """It never falls, so it can be served as a counter."""
-        told = self._share_was_given or self._processes.all_told
-        return self._highest_share_joules if told and self._energy.seconds else None
+        known = self._granted or self._processes.all_attributed
+        return self._highest_share_joules if known and self._energy.seconds else None
 
     def report(self, host: str) -> GpuReport:
         gpu, gauges, energy = self.gpu, self._gauges, self._energy

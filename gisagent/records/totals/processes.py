@@ -1,4 +1,4 @@
-"""Who used a GPU during a job, and how much of the card was the job's."""
+"""The processes that used a GPU during a job."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -102,8 +102,8 @@ class ProcessTotals:
         return None if self._unattributed or not self._listed else False
 
     @property
-    def all_told(self) -> bool:
-        """Whether it is known of every compute process whose it was."""
+    def all_attributed(self) -> bool:
+        """True if every compute process was attributed to an owner."""
         return self._listed and not self._unattributed
 
     def report(self) -> tuple[ProcessReport, ...]:
@@ -113,23 +113,6 @@ class ProcessTotals:
 def longest_lived(processes: Iterable[ProcessReport]) -> tuple[ProcessReport, ...]:
     ordered = sorted(processes, key=lambda p: (not p.attributed, -(p.seconds or 0), p.pid))
     return tuple(ordered[:MAX_PROCESSES])
-
-
-def share_of_card(
-    own: Sequence[GpuProcess], on_card: Sequence[GpuProcess], claims: Mapping[int, Claim]
-) -> float | None:
-    """By SM use, else by number, so that all jobs' shares sum to 1. None on an unused card."""
-    use = {
-        process.pid: _ratio(process.sm_utilization_ratio) or 0.0
-        for process in on_card
-        if process.compute and process.pid in claims and not claims[process.pid].ended
-    }
-    if not use:
-        return None
-    if not any(use.values()):
-        use = dict.fromkeys(use, 1.0)
-    ours = {process.pid for process in own if process.pid in use and claims[process.pid].ours}
-    return sum(use[pid] for pid in ours) / sum(use.values())
 
 
 def _ratio(value: float | None) -> float | None:
