@@ -185,7 +185,7 @@ def _record_alone(
     alive: Callable[[], bool],
 ) -> None:
     from gisagent.jobs.launch.background import Lifetime, record
-    from gisagent.records.files import write_record
+    from gisagent.records.store import write_record
 
     def publish(report: Report, path: Path | None) -> str:
         with contextlib.suppress(OSError):
@@ -222,7 +222,7 @@ def _stop(settings: Settings, job: JobInfo, ending: dict[str, int | None]) -> Re
 
 
 def _keep(report: Report, folder: Path) -> None:
-    from gisagent.records.files import write_record
+    from gisagent.records.store import write_record
 
     try:
         write_text_report(report, write_record(folder, report))

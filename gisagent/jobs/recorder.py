@@ -17,7 +17,7 @@ from gisagent.model.report import DcgmFigures, Report
 from gisagent.model.snapshot import Snapshot
 from gisagent.node.node import Node
 from gisagent.records.checkpoints import Checkpoints
-from gisagent.records.files import record_path
+from gisagent.records.store import record_path
 from gisagent.records.totals.claims import Identify, claims, descends_from
 from gisagent.util.threads import finishes, in_background
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gisagent.model.report import Report
-from gisagent.records.files import write_record
+from gisagent.records.store import write_record
 from gisagent.util.text import printable
 
 LAST_WRITE_SECONDS = 10.0

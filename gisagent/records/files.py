@@ -9,7 +9,6 @@ from typing import Any
 
 from gisagent.model.report import FORMAT_VERSION, Report
 from gisagent.util.errors import UsageError
-from gisagent.util.files import replace_file
 from gisagent.util.text import printable, quoted, read_text
 from gisagent.util.typed_json import ShapeError, decode
 
@@ -20,30 +19,9 @@ MAX_FOLDER_DEPTH = 8
 _SERIES = re.compile(r',"series":\{"step_seconds":[0-9.]+,"values":\{[^}]*\}\}')
 
 
-def record_path(folder: Path, report: Report) -> Path:
-    """The name is for people: a record is told by what it holds, and kept apart by its run ID."""
-    job = report.job
-    parts = [
-        job.name if job.name != job.id else None,
-        job.id,
-        f"restart{job.restart}" if job.restart else None,
-        *report.hosts[:1],
-        job.step and f"step{job.step}",
-        None if job.task is None else f"task{job.task}",
-        *report.run_ids[:1],
-    ]
-    words = (re.sub(r"[^\w-]+", "_", part[:32], flags=re.ASCII) for part in parts if part)
-    return folder / f"gisagent-{'-'.join(words)}.json"
-
-
-def write_record(folder: Path, report: Report, *, mode: int = 0o666) -> Path:
-    """Raises OSError, and then leaves the record as it was."""
-    path = record_path(folder, report)
+def record_text(report: Report) -> str:
     data = {"format": FORMAT, **report.to_json(series=True)}
-    folder.mkdir(parents=True, exist_ok=True)
-    text = json.dumps(data, separators=(",", ":"), allow_nan=False)
-    replace_file(path, text + "\n", mode=mode, durable=True)
-    return path
+    return json.dumps(data, separators=(",", ":"), allow_nan=False) + "\n"
 
 
 def read_records(

@@ -9,9 +9,10 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 
 from gisagent.model.report import Report
-from gisagent.records.files import read_records, write_record
+from gisagent.records.files import read_records, record_text
 from gisagent.settings import Settings
 from gisagent.util.files import DRAFTS, replace_file
 from gisagent.util.text import printable
@@ -24,6 +25,30 @@ RETRY_SECONDS = 10
 _FOLDER_MODE = 0o750
 # Ends the folders of the jobs that users named.
 _NAMED = ".named"
+
+
+def record_path(folder: Path, report: Report) -> Path:
+    """The name is for people: a record is told by what it holds, and kept apart by its run ID."""
+    job = report.job
+    parts = [
+        job.name if job.name != job.id else None,
+        job.id,
+        f"restart{job.restart}" if job.restart else None,
+        *report.hosts[:1],
+        job.step and f"step{job.step}",
+        None if job.task is None else f"task{job.task}",
+        *report.run_ids[:1],
+    ]
+    words = (re.sub(r"[^\w-]+", "_", part[:32], flags=re.ASCII) for part in parts if part)
+    return folder / f"gisagent-{'-'.join(words)}.json"
+
+
+def write_record(folder: Path, report: Report) -> Path:
+    """Raises OSError, and then leaves the record as it was."""
+    path = record_path(folder, report)
+    folder.mkdir(parents=True, exist_ok=True)
+    replace_file(path, record_text(report), durable=True)
+    return path
 
 
 class Archive:

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from gisagent.records.files import write_record
+from gisagent.records.store import write_record
 from gisagent.settings import Settings
 from tests.jobs.jobs_support import LOAD, answers, finished, records
 from tests.jobs.slurm_rig import NODES, Cluster

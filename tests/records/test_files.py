@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from gisagent.insight.explain import job_reports
 from gisagent.model import report as model
 from gisagent.model import report_results as results
-from gisagent.records.files import MAX_RECORD_BYTES, read_records, write_record
+from gisagent.records.files import MAX_RECORD_BYTES, read_records
+from gisagent.records.store import write_record
 from gisagent.reports.render import FORMATS, render
 from tests.records.scripted import card, record
 from tests.support import DATA, ROOT, gisagent

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from gisagent.model.report_results import Reason, Verdict
-from gisagent.records.files import write_record
+from gisagent.records.store import write_record
 from gisagent.reports.render import FORMATS
 from gisagent.util.words import duration, percent, scaled, size
 from tests.records.scripted import card, record

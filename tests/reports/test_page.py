@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from gisagent.records.files import write_record
+from gisagent.records.store import write_record
 from tests.records.scripted import card, record, steady
 from tests.reports.results import WRONG, judged, stress
 from tests.support import gisagent
