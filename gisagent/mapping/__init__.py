@@ -1,1 +1,1 @@
-"""Pure functions that join the numberings and select from them."""
+"""Pure functions that match the GPU numberings of all sources, and select GPUs by them."""

@@ -1,4 +1,4 @@
-"""Explains the driver's answer where a CUDA variable did not do what it seems to say."""
+"""Notes for the user when a CUDA variable does not have the effect that it seems to have."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from gisagent.util.text import quoted
 
 
 def cuda_notes(variables: Mapping[str, str], answer: Survey) -> list[str]:
-    """The numbering is always the driver's; the variables are read only to comment on it."""
+    """Explain the driver's numbering. The variables are never used to compute it."""
     if answer.status.state != "up":
         return []
     order, listed = variables.get("CUDA_DEVICE_ORDER"), variables.get("CUDA_VISIBLE_DEVICES")

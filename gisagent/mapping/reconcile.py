@@ -1,4 +1,4 @@
-"""Joins what the sources saw: on the bus ID, checked by the UUID."""
+"""Builds the GPU map: matches the sources' GPUs by bus ID, and checks each match by UUID."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,7 @@ from gisagent.model.bus_id import BusId
 from gisagent.model.gpu_map import Conflict, Gpu, GpuMap, Indices
 from gisagent.model.sighting import GpuState, Sighting, SourceStatus, Survey
 
-# Who is believed first. DCGM is late because its engine may be stale, or on another machine.
+# Most trusted first. DCGM comes late because its engine may be stale, or on another machine.
 _TRUST = ("nvml", "nvidia_smi", "cuda", "minor", "dcgm", "earlier")
 _NO_NVML = SourceStatus("absent", "NVML was not asked")
 
@@ -17,18 +17,18 @@ Row = dict[str, Sighting]
 
 
 def reconcile(surveys: Mapping[str, Survey]) -> GpuMap:
-    """The map. A number that is in doubt is left out, and the doubt is listed as a conflict."""
+    """Build the map. An uncertain index is left out and listed as a conflict."""
     conflicts: list[Conflict] = []
     sightings = [sighting for survey in surveys.values() for sighting in survey.sightings]
     cards, slices = split_off_slices(list(_without_repeated_indices(sightings, conflicts)))
     rows: list[Row] = []
-    nameless = []
+    unidentified = []
     for sighting in sorted(cards, key=lambda s: (_TRUST.index(s.source), s.uuid is None)):
         if sighting.bus_id is None and sighting.uuid is None:
-            nameless.append(sighting)
+            unidentified.append(sighting)
         else:
             _place(sighting, rows, conflicts)
-    _place_nameless([s for s in nameless if s.source == "nvml"], rows)
+    _place_unidentified([s for s in unidentified if s.source == "nvml"], rows)
     nvml = surveys["nvml"].status if "nvml" in surveys else _NO_NVML
     gpus = [_gpu(row, nvml, conflicts) for row in rows]
     gpus = [replace(gpu, mig=slices_of(gpu, slices)) for gpu in gpus]
@@ -87,19 +87,19 @@ def _place(sighting: Sighting, rows: list[Row], conflicts: list[Conflict]) -> No
         rows.append({source: sighting})
 
 
-def _place_nameless(nameless: list[Sighting], rows: list[Row]) -> None:
-    """NVML counts a lost card and cannot say which it is."""
+def _place_unidentified(unidentified: list[Sighting], rows: list[Row]) -> None:
+    """Place the cards that NVML counts but cannot identify, as happens with lost cards."""
     unclaimed = [row for row in rows if "nvml" not in row and _should_be_in_nvml(row)]
-    if len(nameless) == len(unclaimed) == 1:
-        unclaimed[0]["nvml"] = nameless[0]
+    if len(unidentified) == len(unclaimed) == 1:
+        unclaimed[0]["nvml"] = unidentified[0]
     elif not unclaimed:
-        rows += ({"nvml": sighting} for sighting in nameless)
+        rows += ({"nvml": sighting} for sighting in unidentified)
     else:
-        # They cannot be told apart, so none gets its number; but each is counted.
-        for row, sighting in zip(unclaimed, nameless, strict=False):
-            if len(nameless) >= len(unclaimed) and len({s.state for s in nameless}) == 1:
+        # We cannot match them to rows, so none keeps its index. Each is still counted.
+        for row, sighting in zip(unclaimed, unidentified, strict=False):
+            if len(unidentified) >= len(unclaimed) and len({s.state for s in unidentified}) == 1:
                 row["nvml"] = replace(sighting, index=None)
-        rows += ({"nvml": replace(s, index=None)} for s in nameless[len(unclaimed) :])
+        rows += ({"nvml": replace(s, index=None)} for s in unidentified[len(unclaimed) :])
 
 
 def _should_be_in_nvml(row: Row) -> bool:
@@ -113,7 +113,7 @@ def _state(row: Row, nvml: SourceStatus) -> tuple[GpuState, str | None]:
     if own and own.state == "ok":
         return "ok", None
     if device and device.state == "hidden":
-        # Also a container that lost access while it ran: that is not lost hardware.
+        # This includes a container that lost access while running. The hardware is not lost.
         return "hidden", device.reason
     if own:
         return own.state, own.reason

@@ -1,4 +1,4 @@
-"""From a selector to GPUs, and from GPUs to their numbers."""
+"""Resolves a selector to GPUs, and a GPU to its index in any numbering."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ _SOURCES = {"torch": "cuda", "slurm": "nvml"}
 
 
 def select(gpu_map: GpuMap, selector: Selector) -> tuple[Gpu, ...]:
-    """Cards or slices, each once, in the order asked."""
+    """The selected cards or MIG slices, without duplicates, in the order requested."""
     if not selector:
         return usable(gpu_map)
     require_driver(gpu_map)
@@ -26,11 +26,11 @@ def usable(gpu_map: GpuMap) -> tuple[Gpu, ...]:
     if cuda and cuda.state == "up":
         numbered = [gpu for gpu in gpu_map.devices() if gpu.index.cuda is not None]
         return tuple(sorted(numbered, key=lambda gpu: gpu.index.cuda or 0))
-    # One that hangs may come back, and a report must not pass over it.
+    # An unresponsive card may recover, and a report must not omit it.
     cards = tuple(gpu for gpu in gpu_map if gpu.state in ("ok", "unresponsive"))
     if "CUDA_VISIBLE_DEVICES" not in gpu_map.cuda_environment:
         return cards
-    # Only the driver can say what that variable's numbers mean; whole UUIDs speak for themselves.
+    # Only the driver can resolve the indices in this variable. Full UUIDs need no driver.
     named = gpu_map.cuda_environment["CUDA_VISIBLE_DEVICES"].split(",")
     found = tuple(filter(None, map(gpu_map.find, dict.fromkeys(named))))
     alone = sum(gpu.state != "hidden" for gpu in gpu_map) == 1
@@ -38,7 +38,7 @@ def usable(gpu_map: GpuMap) -> tuple[Gpu, ...]:
 
 
 def require_driver(gpu_map: GpuMap) -> None:
-    # Only NVML's "none" counts: CUDA gives that answer also where no driver is loaded.
+    # Trust only NVML about "no GPUs": CUDA also reports none when no driver is loaded.
     nvml = gpu_map.sources.get("nvml")
     if not gpu_map.gpus and nvml and nvml.state != "up":
         raise UnavailableError(
@@ -47,7 +47,7 @@ def require_driver(gpu_map: GpuMap) -> None:
 
 
 def number_of(gpu_map: GpuMap, gpu: Gpu, kind: str) -> int | str:
-    """A GPU's name in a numbering. In those that count only cards, a slice has its card's."""
+    """A GPU's index or ID in a numbering. If that counts only cards, a slice gets its card's."""
     if kind == "slurm" and gpu.index.slurm is None:
         gpu = with_slurm_indices(gpu_map, gpu_map.slurm_numbering).find(gpu.uuid or "") or gpu
     holder = gpu if kind in ("uuid", "cuda", "torch", "slurm") else gpu_map.card_of(gpu)
@@ -78,7 +78,7 @@ def _one(gpu_map: GpuMap, kind: str, value: int | str) -> Gpu:
             if gpu.uuid
             and _digits(gpu.uuid).startswith(typed)
             and (gpu.parent_uuid or not wants_slice)
-            # Old drivers name a slice MIG-GPU-UUID/1/0, which its card's digits must not select.
+            # Old drivers name a slice MIG-GPU-UUID/1/0. The card's UUID must not match that.
             and ("/" not in gpu.uuid or wants_slice or "/" in typed)
         ]
     elif kind == "bus_id":

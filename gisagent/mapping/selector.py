@@ -1,4 +1,4 @@
-"""A user's choice of GPUs, parsed before any driver is asked."""
+"""Parses the user's selection of GPUs. It needs no driver."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -16,11 +16,11 @@ class Numbering:
     title: str
     flags: tuple[str, ...]
     metavar: str = "N"
-    # What may stand before a number, as its own tools write it.
+    # The optional prefix of an index, as in "cuda:0".
     prefix: str = "gpu"
 
 
-# Keyed as in `Indices`, and then the two that are not numbers.
+# The keys are the fields of `Indices`, plus the bus ID and the UUID.
 NUMBERINGS = {
     "torch": Numbering("torch index", ("--pytorch", "--torch"), prefix="cuda:"),
     "cuda": Numbering("CUDA index", ("--cuda",), prefix="cuda:"),
@@ -51,7 +51,7 @@ def parse_kind(name: str) -> str:
 
 @dataclass(frozen=True)
 class Selector:
-    """(numbering, value) pairs in the order asked. None at all means every GPU that CUDA gives."""
+    """(numbering, value) pairs in the order requested. Empty means all GPUs that CUDA sees."""
 
     items: tuple[tuple[str, int | str], ...] = ()
     # Instead of items: an existing DCGM group's ID or name, which `jobs.selection` looks up.
@@ -66,7 +66,7 @@ class Selector:
 
     @classmethod
     def parse(cls, typed: Mapping[str, Iterable[object]]) -> "Selector":
-        """From each numbering's values, such as ``{"torch": ["0,2", "4-5"]}``."""
+        """Parse the values given for each numbering, such as ``{"torch": ["0,2", "4-5"]}``."""
         items: list[tuple[str, int | str]] = []
         for name, values in typed.items():
             kind = parse_kind(name)

@@ -1,4 +1,4 @@
-"""MIG slices share their card's bus ID, so only the UUID tells them apart."""
+"""Matches MIG slices across sources. They share their card's bus ID, so only UUIDs are used."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from gisagent.model.sighting import Sighting
 
 
 def split_off_slices(sightings: list[Sighting]) -> tuple[list[Sighting], list[Sighting]]:
-    """Sightings of cards, and of slices. CUDA does not say which kind its devices are."""
+    """Split sightings into cards and slices. CUDA does not report which kind a device is."""
     slices = [s for s in sightings if s.gpu_instance_id is not None]
     cards = [s for s in sightings if s.gpu_instance_id is None and s.source != "cuda"]
     for device in (s for s in sightings if s.source == "cuda"):
@@ -24,7 +24,8 @@ def split_off_slices(sightings: list[Sighting]) -> tuple[list[Sighting], list[Si
         elif card.uuid != device.uuid:
             slices.append(as_slice)
         elif len(here) == 1:
-            # Before driver 470 CUDA gives the card's UUID: among several slices that is no answer.
+            # Before driver 470 CUDA reports the card's UUID, which is ambiguous with several
+            # slices.
             slices.append(replace(device, uuid=here[0].uuid))
     return cards, slices
 

@@ -1,4 +1,4 @@
-"""Slurm's GPU index is a place in its own list, which follows PCI order or the device minors."""
+"""Slurm's GPU index: a position in Slurm's own list, in PCI order or device minor order."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -14,13 +14,15 @@ def with_slurm_indices(
 ) -> GpuMap:
     """Fill ``index.slurm`` where every order that is still possible gives the same number."""
     orders = _orders(gpu_map, numbering)
-    mine = [gpu for gpu in gpu_map if gpu.state != "hidden"]
-    if job and len(job) == len(mine) and not any(gpu.mig_enabled for gpu in gpu_map):
-        # The process can open just the job's cards, which rules out any order that gives others.
-        orders = [order for order in orders if _same_cards(order, job, mine)]
-        by_minor = sorted(mine, key=lambda gpu: gpu.index.minor or 0)
-        if not orders and (len(mine) == 1 or (mine == by_minor and _minors_known(mine))):
-            orders = [dict(zip(job, mine, strict=True))]
+    accessible = [gpu for gpu in gpu_map if gpu.state != "hidden"]
+    if job and len(job) == len(accessible) and not any(gpu.mig_enabled for gpu in gpu_map):
+        # The process can open only the job's cards. Drop any order that selects other cards.
+        orders = [order for order in orders if _same_cards(order, job, accessible)]
+        by_minor = sorted(accessible, key=lambda gpu: gpu.index.minor or 0)
+        if not orders and (
+            len(accessible) == 1 or (accessible == by_minor and _minors_known(accessible))
+        ):
+            orders = [dict(zip(job, accessible, strict=True))]
     certain: dict[str | None, int] = {
         gpu.bus_id: index
         for index, gpu in (orders[0] if orders else {}).items()
@@ -31,7 +33,7 @@ def with_slurm_indices(
 
 
 def slurm_cards(gpu_map: GpuMap, indices: Iterable[int], numbering: str | None) -> tuple[Gpu, ...]:
-    """The cards that bare indices stand for, or an error where that is not certain."""
+    """The cards with these Slurm indices. Raises UsageError if an index is unknown or ambiguous."""
     return tuple(_card(gpu_map, index, numbering) for index in indices)
 
 
@@ -65,8 +67,8 @@ def _orders(gpu_map: GpuMap, numbering: str | None) -> list[Order]:
     return [orders[numbering]] if numbering else list(orders.values())
 
 
-def _same_cards(order: Order, job: Sequence[int], mine: list[Gpu]) -> bool:
-    return all(order.get(index) in mine for index in job)
+def _same_cards(order: Order, job: Sequence[int], accessible: list[Gpu]) -> bool:
+    return all(order.get(index) in accessible for index in job)
 
 
 def _minors_known(cards: list[Gpu]) -> bool:

@@ -1,4 +1,4 @@
-"""Which of Slurm's GPU variables can be believed on this node."""
+"""Reads a job's GPU indices from those Slurm variables that are valid on this node."""
 
 import re
 from collections.abc import Mapping
