@@ -1,1 +1,1 @@
-"""From a process to its user, Slurm job, pod or container."""
+"""Attributes a process to its user, Slurm job, pod or container."""

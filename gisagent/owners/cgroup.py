@@ -1,15 +1,15 @@
-"""Whose a process is, by the names in its ``/proc/PID/cgroup``."""
+"""Parses ``/proc/PID/cgroup`` to find the Slurm job, pod or container of a process."""
 
 import re
 from dataclasses import dataclass
 
-# The job's folder stands right under Slurm's own. Anything deeper is the job's to name.
+# Match only the folder directly under Slurm's. The job can choose the names of deeper ones.
 _SLURM_V1 = re.compile(r"/slurm(?:_[^/]+)?/uid_([0-9]{1,10})/job_([0-9]{1,10})(?=/|$)")
 _SLURM_V2 = re.compile(
     r"/(?:[^/]+_)?slurmstepd\.scope/(?:job_([0-9]{1,10})|(s[0-9A-HJKMNP-TV-Z]{13}))(?=/|$)"
 )
 _STEP = re.compile(r"/step_([0-9]{1,10}|batch|extern|interactive)(?=/|$)")
-# systemd hands this subtree to the user, who could name a folder in it after another's job.
+# systemd delegates this subtree to the user, who could create a folder that imitates another job.
 _USER_MANAGED = re.compile(r"/user@[0-9]+\.service(?=/|$)")
 _POD = re.compile(
     r"[/-]pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})(?=\.slice|/|$)"
@@ -23,7 +23,7 @@ _RUNTIMES = {"cri-containerd": "containerd", "nerdctl": "containerd", "libpod": 
 
 @dataclass(frozen=True)
 class SlurmCgroup:
-    """From Slurm 26.05 the folder is named by a SLUID, from which the job ID cannot be computed."""
+    """A Slurm job's cgroup. From Slurm 26.05 it is named by a SLUID, which hides the job ID."""
 
     job_id: str | None
     sluid: str | None
@@ -38,7 +38,7 @@ class SlurmCgroup:
 
 @dataclass(frozen=True)
 class Cgroup:
-    """Slurm can run inside a pod, so a process may have all three."""
+    """The owners that a cgroup names. Slurm can run inside a pod, so all three may be set."""
 
     slurm: SlurmCgroup | None = None
     pod_uid: str | None = None

@@ -1,8 +1,8 @@
-"""Which ``cuda:N`` each GPU is inside another process.
+"""Finds which ``cuda:N`` each GPU is inside another process.
 
-The driver is asked under that process's launch variables, for each account of what it may open.
-Accounts that leave out a GPU on which NVML sees it are dropped. An index is given only where all
-the others agree.
+We query the driver with the launch environment of that process, once for each set of GPUs that it
+might be allowed to open (a `Reach`). A set is dropped if NVML shows the process on a GPU outside
+it. An index is reported only if all remaining sets agree on it.
 """
 
 import re
@@ -53,9 +53,9 @@ def cuda_view(
     allocated: Collection[str] = (),
     slurm_numbering: str | None = None,
 ) -> CudaView:
-    """``seen``: the GPUs on which it computes. ``allocated``: those that its job was given."""
+    """The CUDA indices of a process. It runs on the GPUs ``seen``; its job has ``allocated``."""
     environment = read_environment(machine, process)
-    # Nothing else of its environment is ours to use: LD_PRELOAD would run its code as us.
+    # Use only its CUDA variables: its LD_PRELOAD would run its code with our privileges.
     variables = cuda_variables(environment or {})
     try:
         if environment is None:
@@ -112,7 +112,7 @@ def _numbering(
     inside = {gpu.uuid for gpu in reach.gpus}
     indices: dict[str, int] = {}
     for uuid, index in _ordinals(gpu_map, ask({**variables, VISIBLE: translated})).items():
-        # Inside, a UUID that is out of reach ends the list.
+        # In that process, the list ends at the first UUID that it cannot open.
         if uuid not in inside:
             break
         indices[uuid] = index
@@ -122,11 +122,11 @@ def _numbering(
 def _inner_order(
     gpu_map: GpuMap, gpus: Sequence[Gpu], variables: Mapping[str, str], ask: Ask
 ) -> list[str]:
-    """The order in which the driver counts these GPUs when they are all that it finds."""
+    """The order in which the driver numbers these GPUs when it sees no others."""
     uuids = [str(gpu.uuid) for gpu in gpus]
     if len(gpus) == 1:
         return uuids
-    # Fastest-first moves one card to the front, so a part's order is not the whole's.
+    # FASTEST_FIRST moves one card to the front, so a subset may have a different order.
     order = variables.get(ORDER)
     if order != "PCI_BUS_ID" and len({gpu.name for gpu in gpus}) > 1:
         raise _UnknownError(f"it has cards of several models, and {ORDER} is not PCI_BUS_ID")
@@ -137,7 +137,7 @@ def _inner_order(
 
 
 def _translate(visible: str | None, inside: Sequence[str]) -> str:
-    """The same list with UUIDs for numbers, which mean something else outside."""
+    """Replace the indices with UUIDs, because indices mean other GPUs outside that process."""
     if visible is None:
         return ",".join(inside)
     words = _words(visible)
@@ -151,7 +151,7 @@ def _words(visible: str) -> list[str]:
 
 
 def _ordinals(gpu_map: GpuMap, survey: Survey) -> dict[str, int]:
-    """The driver's answer by UUID, in its order."""
+    """The CUDA index of each UUID, in the driver's order."""
     if survey.status.state != "up":
         raise _UnknownError(f"the CUDA driver gave no answer: {survey.status.reason}")
     # CUDA's UUID does not say whether it is a card's or a slice's.
@@ -159,7 +159,7 @@ def _ordinals(gpu_map: GpuMap, survey: Survey) -> dict[str, int]:
     ordinals = {}
     for sighting in survey.sightings:
         gpu = by_digits.get((sighting.uuid or "")[4:].lower())
-        # Before driver 470 it gives the card's for a slice, which does not say which slice.
+        # Before driver 470 a slice has its card's UUID, so the slice cannot be identified.
         if gpu and not gpu.mig_enabled and sighting.index is not None:
             ordinals[str(gpu.uuid)] = sighting.index
     return ordinals

@@ -1,4 +1,4 @@
-"""The names that schedulers give to GPUs, matched to the map."""
+"""Finds GPUs in the map by the names that Slurm and Kubernetes use."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"[0-9]{1,4}")
 
 
 def device_by_uuid(gpu_map: GpuMap, name: str) -> Gpu | None:
-    """``GPU-<uuid>``, ``MIG-<uuid>``, or an old driver's ``MIG-GPU-<uuid>/<gi>/<ci>``."""
+    """Find ``GPU-<uuid>``, ``MIG-<uuid>``, or an old driver's ``MIG-GPU-<uuid>/<gi>/<ci>``."""
     name = name.strip().lower()
     found = next((gpu for gpu in gpu_map.devices() if (gpu.uuid or "").lower() == name), None)
     if found is None and (old := _OLD_SLICE.fullmatch(name)):
@@ -25,7 +25,7 @@ def device_by_uuid(gpu_map: GpuMap, name: str) -> Gpu | None:
 
 
 def kubelet_device(gpu_map: GpuMap, device_id: str) -> Gpu | None:
-    """A device plugin's ID: a UUID, an NVML index or GKE's device file, perhaps as a replica."""
+    """Find a device plugin's ID: a UUID, NVML index or GKE device file. It may be a replica."""
     name = device_id.partition("::")[0]
     if _NUMBER.fullmatch(name):
         return next((card for card in gpu_map if card.index.nvml == int(name)), None)
@@ -44,7 +44,8 @@ def slurm_allocation(
     words = [word.strip() for word in visible.split(",") if word.strip()]
     named = [word for word in words if word.upper().startswith(("GPU-", "MIG-"))]
     if not named:
-        # A prolog's numbers are Slurm's own, unless it runs inside the job: SLURM_JOB_GPUS first.
+        # Prefer SLURM_JOB_GPUS: CUDA_VISIBLE_DEVICES holds Slurm's indices only if the prolog runs
+        # outside the job.
         numbers = indices or [int(word) for word in words if _NUMBER.fullmatch(word)]
         return slurm_cards(gpu_map, tuple(numbers), numbering) if numbers else ()
     found = []

@@ -1,4 +1,4 @@
-"""Which pod holds each GPU, asked in the background: no caller ever waits for the kubelet."""
+"""Polls the kubelet in the background for each GPU's pod, so that no caller has to wait."""
 
 import time
 from collections.abc import Callable
@@ -14,9 +14,9 @@ from gisagent.util.errors import GisagentError
 
 DEFAULT_SOCKET = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
 POD_LOGS = "/var/log/pods"
-# The kubelet is asked every so many rounds of readings, but never more than once a second.
+# Poll the kubelet once in this many sampling rounds, and at most once a second.
 ROUNDS_BETWEEN_CALLS = 5
-# A kubelet's restart ends no pod, so its last answer stands for a while.
+# Pods survive a kubelet restart, so its last reply stays valid for a while.
 STALE_SECONDS = 60
 _NOT_YET = SourceStatus("down", "it has not answered yet")
 
@@ -37,11 +37,11 @@ class Kubelet:
 
     @property
     def tried(self) -> bool:
-        """Whether the first call has ended, either way."""
+        """True once the first call has succeeded or failed."""
         return self.status is not _NOT_YET
 
     def poll(self) -> None:
-        """Take the answer if it has come, and ask again if it is time."""
+        """Collect the reply if it has arrived, and send the next request when it is due."""
         now = time.monotonic()
         if self._call is not None and self._call.done():
             try:

@@ -9,7 +9,7 @@ from gisagent.sources.machine import Machine
 
 @dataclass(frozen=True)
 class Owner:
-    """Many may name a job ``test``, so who named it, and where, is part of its identity."""
+    """A job, pod or container. Job names can repeat, so user and context are part of the key."""
 
     kind: Literal["slurm", "pod", "container", "named"]
     id: str
@@ -23,13 +23,13 @@ def pod_owner(namespace: str, pod: str) -> Owner:
 
 
 def cgroup_exists(machine: Machine, cgroup: SlurmCgroup) -> bool | None:
-    """Whether the job still has its cgroup. None where Slurm's cgroups are out of our sight."""
+    """True if the job's cgroup still exists. None if we cannot see Slurm's cgroups."""
     if ".." in cgroup.path.split("/"):
         return None
     folder = f"/sys/fs/cgroup/{cgroup.controller}".rstrip("/") + cgroup.path
-    # Under v1, the user's folder goes with that user's last job.
-    slurms_own = folder.rsplit("/", 1 if cgroup.uid is None else 2)[0]
-    for path, answer in ((folder, True), (slurms_own, False)):
+    # Under v1, the user's folder is removed when that user's last job ends.
+    slurm_root = folder.rsplit("/", 1 if cgroup.uid is None else 2)[0]
+    for path, answer in ((folder, True), (slurm_root, False)):
         try:
             machine.listdir(path)
         except OSError:

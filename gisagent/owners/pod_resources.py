@@ -1,4 +1,7 @@
-"""The kubelet's pod-resources API. It runs in a child: gRPC is heavy, and replies can be huge."""
+"""Client for the kubelet's pod-resources API.
+
+It runs in a child process, because gRPC uses much memory and replies can be huge.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +9,7 @@ from dataclasses import dataclass
 
 from gisagent.util.errors import UnavailableError
 
-# gRPC's own limit of 4 MiB is passed on busy nodes.
+# Busy nodes exceed gRPC's default limit of 4 MiB.
 MAX_REPLY_BYTES = 64 * 2**20
 CALL_SECONDS = 10
 _LIST = "/v1.PodResourcesLister/List"
@@ -43,7 +46,8 @@ class PodResources:
             ("grpc.enable_http_proxy", 0),
         ]
         try:
-            # A channel for each call: a kept one backs off for minutes after a kubelet restart.
+            # Use a new channel each time: a reused one backs off for minutes after a kubelet
+            # restart.
             with grpc.insecure_channel(f"unix:{self._path}", options) as channel:
                 return parse_grants(channel.unary_unary(_LIST)(b"", timeout=CALL_SECONDS))
         except grpc.RpcError as error:
@@ -63,7 +67,7 @@ class PodResources:
 
 
 def parse_grants(reply: bytes) -> tuple[Grant, ...]:
-    """The GPUs in a ``ListPodResourcesResponse``. Raises ValueError if it is none."""
+    """The GPUs in a ``ListPodResourcesResponse``. Raises ValueError if it is malformed."""
     return tuple(
         Grant(_text(pod, 2), _text(pod, 1), _text(container, 1), device_id)
         for pod in _parts(reply, 1)
@@ -93,7 +97,7 @@ def _text(message: bytes, number: int) -> str:
 
 
 def _parts(message: bytes, number: int) -> Iterator[bytes]:
-    """A protobuf message's strings or messages of one field number."""
+    """The strings or nested messages with this field number in a protobuf message."""
     position = 0
     while position < len(message):
         key, position = _varint(message, position)

@@ -1,4 +1,4 @@
-"""What /proc says of a process, never mixed up with another that has the same number."""
+"""Reads process information from /proc, safely against PID reuse."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ HOST_PID_NAMESPACE = "pid:[4026531836]"
 @dataclass(frozen=True)
 class Process:
     pid: int
-    # Clock ticks from boot to its start. With the PID, this names one process for good.
+    # Start time, in clock ticks since boot. With the PID, it identifies the process uniquely.
     started: int
     name: str
     parent: int
@@ -31,7 +31,7 @@ class Process:
 
 @functools.lru_cache(maxsize=4_096)
 def user_name(uid: int) -> str:
-    """The login name, or the number where this machine or container knows none."""
+    """The login name, or the UID if this machine or container has no such user."""
     try:
         return pwd.getpwuid(uid).pw_name
     except (KeyError, OverflowError):
@@ -44,7 +44,7 @@ def read_process(machine: Machine, pid: int) -> Process | None:
     if process is None:
         return None
     status = dict(line.partition(":")[::2] for line in _text(machine, pid, "status").split("\n"))
-    # /proc also answers to the number of a thread, which is no process.
+    # /proc also accepts a thread ID, which is not a process.
     if status.get("Tgid", str(pid)).strip() != str(pid):
         return None
     real_uid = "".join(status.get("Uid", "").split()[:1])
@@ -55,25 +55,25 @@ def read_process(machine: Machine, pid: int) -> Process | None:
 
 
 def is_alive(machine: Machine, process: Process) -> bool:
-    """False also once its PID has gone to another process."""
+    """True if the process still runs and its PID has not been reused."""
     now = _read_stat(machine, process.pid)
     return now is not None and now.started == process.started
 
 
 def read_environment(machine: Machine, process: Process) -> dict[str, str] | None:
-    """Its variables at launch. None where they cannot be read, as for another user's process."""
+    """The launch environment of a process. None if unreadable, as for another user's process."""
     try:
         data = machine.read(f"/proc/{process.pid}/environ")
     except OSError:
         return None
     pairs = (entry.decode(errors="replace").partition("=") for entry in data.split(b"\0"))
-    # Reversed, because getenv finds the first of two with one name.
+    # Reversed, because getenv returns the first of two variables with the same name.
     variables = {name: value for name, equals, value in reversed(list(pairs)) if equals}
     return variables if is_alive(machine, process) else None
 
 
 def open_gpu_devices(machine: Machine, pid: int) -> set[str]:
-    """The ``/dev/nvidia*`` files that it holds open; none where we may not look."""
+    """The ``/dev/nvidia*`` files that a process has open. Empty if we lack permission."""
     targets = set()
     with contextlib.suppress(OSError):
         for descriptor in machine.listdir(f"/proc/{pid}/fd"):
@@ -90,28 +90,28 @@ def in_host_pid_namespace(machine: Machine) -> bool:
 
 
 def same_pid_namespace(machine: Machine, pid: int) -> bool:
-    """Whether that process numbers processes as we do."""
+    """True if the process is in our PID namespace."""
     lines = _text(machine, pid, "status").split("\n")
     # NSpid has its PID in each namespace from ours down to its own.
     return lines != [""] and all(len(row.split()) == 2 for row in lines if row.startswith("NSpid:"))
 
 
 class GpuPids:
-    """Turns the driver's PIDs into processes, at one small read for each that is already known.
+    """Resolves the driver's PIDs to processes. A known PID costs only one small read.
 
-    In a container the driver gives the host's PIDs or the container's, depending on its version.
-    There, a PID is believed only if our process of that number has a GPU open.
+    In a container the driver reports the host's PIDs or the container's, depending on its version.
+    There, we accept a PID only if the local process with that PID has a GPU open.
     """
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self.on_host = in_host_pid_namespace(machine)
-        # Where /proc hides other users, or is a container's, a PID that it lacks may be alive.
+        # If /proc hides other users or belongs to a container, a missing PID may still be alive.
         self.sees_all = self.on_host and _read_stat(machine, 1) is not None
         self._known: dict[int, Process] = {}
 
     def look_up(self, pids: Iterable[int]) -> dict[int, Process]:
-        """Those that can be told. Give all current PIDs at once: the rest are forgotten."""
+        """The processes that can be identified. Pass all current PIDs: others leave the cache."""
         self._known = {pid: process for pid in set(pids) if (process := self._look_up(pid))}
         return self._known
 
@@ -129,11 +129,11 @@ class GpuPids:
 
 
 def _read_stat(machine: Machine, pid: int) -> Process | None:
-    # The name stands in brackets, and may hold brackets, spaces and line ends of its own.
+    # The name is in parentheses, and may itself contain parentheses, spaces and newlines.
     head, _, tail = _text(machine, pid, "stat").rpartition(")")
     values = tail.split(maxsplit=20)
     try:
-        # A zombie with other threads is a live process whose main thread has left.
+        # A zombie with other threads is a live process whose main thread has exited.
         if values[0] in "ZX" and int(values[17]) <= 1:
             return None
         return Process(pid, int(values[19]), head.partition("(")[2], int(values[1]), int(values[3]))

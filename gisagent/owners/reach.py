@@ -1,4 +1,4 @@
-"""Which GPUs another process may open, worked out from outside: we never enter its cgroup."""
+"""Infers which GPUs another process may open, without entering its cgroup."""
 
 import contextlib
 import re
@@ -18,10 +18,10 @@ _DEVICE_FILE = re.compile(r"nvidia([0-9]{1,4})")
 
 @dataclass(frozen=True)
 class Reach:
-    """One account of what a process may open."""
+    """One candidate set of GPUs that a process may open."""
 
     basis: str
-    # None: just what we may open ourselves.
+    # None means the same GPUs that we may open.
     gpus: tuple[Gpu, ...] | None = None
 
 
@@ -33,7 +33,7 @@ def possible_reaches(
     allocated: Collection[str],
     slurm_numbering: str | None,
 ) -> list[Reach]:
-    """Every account that the evidence allows; none where it is lacking."""
+    """All candidate sets that fit the evidence. Empty if there is too little evidence."""
     cgroup = process.cgroup
     if _shares_our_cgroup(machine, process):
         return [Reach("launch_environment")]
@@ -60,13 +60,16 @@ def _in_slurm_job(
     numbering: str | None,
     whole: list[Reach],
 ) -> list[Reach]:
-    """Whether Slurm constrains devices cannot be read under cgroup v2: it is an eBPF program."""
+    """Candidate sets for a Slurm job.
+
+    Under cgroup v2 we cannot read whether Slurm constrains devices: the rule is an eBPF program.
+    """
     visible = environment.get("CUDA_VISIBLE_DEVICES", "")
     words = [word for word in visible.split(",") if word]
     if words and all(device_by_uuid(gpu_map, word) for word in words):
         return whole
     indices = job_gpu_indices(environment) or ()
-    # A step or a bound task may have fewer GPUs than the prolog told of.
+    # A step or a bound task may have fewer GPUs than the prolog reported.
     options = [tuple(filter(None, map(gpu_map.find, allocated)))]
     if indices and len(indices) != len(allocated):
         options = []
@@ -76,7 +79,7 @@ def _in_slurm_job(
     confined = [Reach("slurm_allocation", gpus) for gpus in options if gpus]
     if not confined:
         return []
-    # Slurm counts from 0 where it constrains devices, and gives its own indices where not.
+    # Slurm numbers from 0 if it constrains devices. Otherwise it uses its own indices.
     own = [str(index) for index in indices]
     from_zero = [str(position) for position in range(len(indices))]
     if own != from_zero and words in (own, from_zero):
@@ -91,14 +94,14 @@ def _container_gpus(
     environment: Mapping[str, str],
     allocated: Collection[str],
 ) -> tuple[Gpu, ...]:
-    """The device files decide: a privileged container has them all, whatever it asked for."""
+    """A container's GPUs, from its device files: a privileged one has more than it requested."""
     minors = _device_minors(machine, process.pid)
     cards = tuple(card for card in gpu_map if card.index.minor in minors)
     if len(cards) != len(minors):
         return ()
     if not any(card.mig_enabled for card in cards):
         return cards
-    # A slice has no device file that says which it is.
+    # No device file identifies a slice.
     names = allocated or environment.get("NVIDIA_VISIBLE_DEVICES", "").split(",")
     named = tuple(filter(None, (device_by_uuid(gpu_map, name) for name in names)))
     return named if {gpu_map.card_of(gpu) for gpu in named} == set(cards) else ()
@@ -107,7 +110,7 @@ def _container_gpus(
 def _device_minors(machine: Machine, pid: int) -> set[int | None]:
     folder = f"/proc/{pid}/root/dev"
     with contextlib.suppress(OSError):
-        # A link here is the container's own work, and could lead anywhere on the host.
+        # The container controls this path. A symlink here could point anywhere on the host.
         machine.readlink(folder)
         return set()
     try:

@@ -1,4 +1,4 @@
-"""The job ID behind a SLUID, by which Slurm 26.05 names a job's cgroup."""
+"""Finds the job ID for a SLUID, the name that Slurm 26.05 gives to a job's cgroup."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ _STEP_DAEMON = re.compile(rb"slurmstepd: \[([0-9]{1,10})\.")
 
 
 def slurm_job_id(machine: Machine, cgroup: SlurmCgroup, environment: Mapping[str, str]) -> str:
-    """Slurm's word comes before the process's, which its user can change. Else the SLUID."""
+    """The job ID, or else the SLUID. The environment is tried last: the user can change it."""
     return (
         cgroup.job_id
         or _from_step_daemon(machine, cgroup)
@@ -21,7 +21,7 @@ def slurm_job_id(machine: Machine, cgroup: SlurmCgroup, environment: Mapping[str
 
 
 def _from_step_daemon(machine: Machine, cgroup: SlurmCgroup) -> str | None:
-    # From a private cgroup namespace, the path leads out of what is mounted.
+    # In a private cgroup namespace, the path can point outside the mounted tree.
     if ".." in cgroup.path.split("/"):
         return None
     folder = f"/sys/fs/cgroup{cgroup.path}"
