@@ -1,4 +1,4 @@
-"""The CUDA driver's numbering, which belongs to a process and its variables."""
+"""Reads the CUDA driver's GPU numbering, which depends on the process and its environment."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from gisagent.model.sighting import Sighting, SourceStatus, Survey
 from gisagent.sources.machine import CUDA_VARIABLES, Machine
 
 _STUB_LIBRARY = 34
-# These are answers: under these variables, CUDA has no device.
+# These codes are valid results, not failures: with these variables, CUDA has no device.
 _NO_DEVICES = {100: "CUDA finds no device", 101: "CUDA refuses its variables"}
 _FAILURES = {
     2: "it is out of memory; check `ulimit -v`",
@@ -55,6 +55,6 @@ def read_answer(answer: Mapping[str, Any]) -> Survey:
 def _sighting(ordinal: int, device: Mapping[str, str]) -> Sighting:
     digits = device["uuid"]
     parts = (digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:])
-    # CUDA gives bare bytes; the join finds out whether they are a card's or a slice's.
+    # CUDA's UUID has no prefix. `reconcile` decides whether it is a card or a slice.
     uuid = "-".join(("GPU", *parts))
     return Sighting("cuda", ordinal, BusId.parse(device["bus_id"]), uuid, device["name"] or None)

@@ -1,6 +1,6 @@
-"""Asks the CUDA driver for its devices, without making a context.
+"""Lists the CUDA driver's devices without creating a context.
 
-It also runs by path in a bare interpreter, so it imports nothing of ours.
+It also runs as a standalone script, so it must not import gisagent.
 """
 
 from __future__ import annotations
@@ -62,5 +62,5 @@ if __name__ == "__main__":
     except OSError as error:
         result = {"missing": str(error)}
     print(f"\n{json.dumps(result)}", flush=True)
-    # The driver's own tear-down takes longer than the question did.
+    # Skip the driver's teardown, which takes longer than the query.
     os._exit(0)

@@ -1,4 +1,4 @@
-"""Device minors, from the kernel driver's own files. They list every card, even in a job."""
+"""Reads device minors from /proc/driver/nvidia, which lists every card, even inside a job."""
 
 import re
 

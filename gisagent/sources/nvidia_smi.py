@@ -1,4 +1,4 @@
-"""The numbers that nvidia-smi shows. It is asked for nothing else."""
+"""Reads nvidia-smi's GPU indices. Readings never come from nvidia-smi."""
 
 import re
 
@@ -41,7 +41,7 @@ def _sighting(line: str) -> Sighting | None:
     row = _ROW.fullmatch(line)
     if row is None:
         return None
-    # A value that it cannot read is a remark in brackets, such as "[Unknown Error]".
+    # An unreadable value is printed in brackets, such as "[Unknown Error]".
     uuid = row[2].strip() if row[2].startswith("GPU-") else None
     name = None if row[4].startswith("[") else row[4]
     return Sighting("nvidia_smi", int(row[1]), BusId.parse(row[3]), uuid, name)

@@ -1,4 +1,4 @@
-"""DCGM writes "no value" as a huge number. This is the one place that knows which."""
+"""Detects DCGM's blank values: the huge numbers and special strings that mean "no value"."""
 
 import math
 
@@ -10,8 +10,8 @@ FLOAT_BLANK = float(2**47)
 def number(value: float) -> float | None:
     """``value``, or None for a blank.
 
-    The 32-bit blanks also turn up in wider fields. A real 64-bit count, such as energy in
-    millijoules, may lie above them, so only their own sixteen values are refused.
+    The 32-bit blanks also appear in wider fields. A real 64-bit count, such as energy in
+    millijoules, may be larger than they are, so only those sixteen values are rejected.
     """
     if not math.isfinite(value) or INT32_BLANK <= value <= INT32_BLANK + 15:
         return None

@@ -1,4 +1,4 @@
-"""One connection to a DCGM engine. Any call can block for a minute: use it in a child only."""
+"""A connection to a DCGM engine. Any call can block for a minute: use it in a child process."""
 
 import contextlib
 import ctypes
@@ -19,10 +19,10 @@ GPU_ENTITY = 1
 WATCH_SECONDS = 1
 # Up to DCGM 4.1.0 the shortest keep age wins, and cuts other users' job statistics.
 MIN_KEEP_SECONDS = 3_600
-# Fields go by number: DCGM 4.6 renamed most of the constants.
+# Use numeric field IDs: DCGM 4.6 renamed most of the constants.
 _NAME, _UUID, _BUS_ID = 50, 54, 57
-# These read 0, not blank, where the card has no such thing: the memory's temperature, the NVLink
-# error totals (on Hopper) and the vGPU licence. NVML gives a 0 that is real.
+# These fields read 0, not blank, when unsupported: memory temperature, the NVLink error totals (on
+# Hopper) and the vGPU licence. If the value really is 0, NVML reports it.
 _ZERO_IS_BLANK = (140, 409, 419, 429, 439, 526)
 _LIVE = 1
 _EMPTY_GROUP = 1
@@ -32,7 +32,7 @@ _STALE_SECONDS = 30
 
 
 class Connection:
-    """Groups and watches made through it end with it; jobs do not. Its GPU IDs are its own."""
+    """A DCGM handle. Its groups, watches and GPU IDs last until it closes. Its jobs outlive it."""
 
     def __init__(self, modules: tuple[Any, Any], address: str) -> None:
         self._agent, self._structs = modules
@@ -45,7 +45,7 @@ class Connection:
                 raise UnavailableError(f"DCGM {library} is too old. Install DCGM 3 or 4")
             self._handle = self._open()
         try:
-            # Also the handle's first use: a frozen engine yields a handle that is no good.
+            # This also tests the handle: connecting to a frozen engine returns an unusable one.
             self.version = self._engine_version()
             if _major(self.version) != _major(library):
                 raise UnavailableError(
@@ -67,7 +67,7 @@ class Connection:
             self.call("StopEmbedded" if self.address == EMBEDDED else "Disconnect")
 
     def discover(self) -> tuple[Sighting, ...]:
-        """The engine's cards. It also renews `gpu_ids`."""
+        """List the engine's cards, and refresh `gpu_ids`."""
         sightings = []
         # GetAllDevices would keep a detached card's old ID and bus ID.
         for gpu_id in self.call("GetAllSupportedDevices"):
@@ -95,7 +95,7 @@ class Connection:
 
     def create_group(self, name: str, gpu_ids: Iterable[int], undo: contextlib.ExitStack) -> Any:
         group = self._empty_group(name, undo)
-        # Ours must never be the group that makes somebody's `dcgmi group -l` overrun.
+        # Our group must not be the one that makes another user's `dcgmi group -l` overflow.
         self.require_listable_groups()
         for gpu_id in gpu_ids:
             self.call("GroupAddDevice", group, gpu_id)
@@ -104,8 +104,8 @@ class Connection:
     def require_listable_groups(self) -> None:
         """Raise TABLE_FULL if there are over 64 groups.
 
-        DCGM 3 allows 66 but lists them into shorter buffers, in the shared engine as well as in
-        the client. Room for two more is the one safe way to count them.
+        DCGM 3 allows 66, but listing them overflows buffers in both the shared engine and the
+        client. The only safe way to count them is to try to create two more.
         """
         if _major(self.version) == 3:
             with contextlib.ExitStack() as undo:
@@ -115,7 +115,7 @@ class Connection:
     def watch(
         self, group: Any, field_ids: Sequence[int], keep: float, undo: contextlib.ExitStack
     ) -> Callable[[], object]:
-        """Sample these fields each second. Returns the way to stop before the connection ends."""
+        """Sample these fields each second. Returns a function that stops the watch."""
         # The names of field groups must be unique across the engine.
         fields = self.call("FieldGroupCreate", list(field_ids), f"gisagent-{os.urandom(8).hex()}")
         undo.callback(self.try_call, "FieldGroupDestroy", fields)
@@ -159,7 +159,7 @@ class Connection:
         entity = self._structs.c_dcgmGroupEntityPair_t()
         entity.entityGroupId, entity.entityId = GPU_ENTITY, gpu_id
         replies = self.call("EntitiesGetLatestValues", [entity], list(field_ids), flags)
-        # Replies come in any order, and one that failed may carry a plausible 0.
+        # Replies come in any order, and a failed one may hold a 0 that looks valid.
         return [reply for reply in replies if reply.status == 0 and reply.fieldId]
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""DCGM's return codes, as errors that can cross from a child process."""
+"""DCGM's return codes, and an exception for them that can be passed between processes."""
 
 from gisagent.util.errors import UnavailableError
 
@@ -18,14 +18,14 @@ NEEDS_ROOT = -29
 NO_MODULE = -33
 NO_NVML = -56
 
-_SKEW = (
+_VERSION_MISMATCH = (
     "DCGM's bindings, library and host engine differ in version. "
     "Install one version of all three, and restart the engine"
 )
 _MESSAGES = {
     TIMEOUT: "DCGM's host engine has stopped answering. Restart nvidia-dcgm",
-    STRUCT_MISMATCH: _SKEW,
-    FUNCTION_MISSING: _SKEW,
+    STRUCT_MISMATCH: _VERSION_MISMATCH,
+    FUNCTION_MISSING: _VERSION_MISMATCH,
     DISCONNECTED: "the connection to DCGM's host engine was lost. Check that nvidia-dcgm runs",
     TABLE_FULL: "DCGM's table of groups is full. `dcgmi group -l` shows what can be deleted",
     NEEDS_ROOT: "DCGM's engine needs root for this. Use a host engine that runs as root",
@@ -35,7 +35,7 @@ _MESSAGES = {
 
 
 class DcgmError(UnavailableError):
-    """A call that DCGM refused. ``detail`` is used where we have no better words for the code."""
+    """A failed DCGM call. ``detail`` is shown if we have no message of our own for the code."""
 
     def __init__(self, code: int, detail: str = "") -> None:
         super().__init__(code, detail)

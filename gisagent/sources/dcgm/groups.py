@@ -1,4 +1,4 @@
-"""Looking up a group that somebody else made."""
+"""Looks up an existing DCGM group by ID or name."""
 
 import ctypes
 import re

@@ -1,4 +1,4 @@
-"""Finding DCGM on this machine. The simulator stands in at this line."""
+"""Finds and loads DCGM on this machine. The simulator provides its own `Installation`."""
 
 import importlib
 import os
@@ -21,13 +21,13 @@ _CONNECT_SECONDS = 2
 
 
 class Installation(Protocol):
-    """One copy of DCGM. It holds nothing open, so it can be sent to a child process."""
+    """A DCGM installation. It has no open resources, so it can be sent to a child process."""
 
     def load(self) -> tuple[Any, Any]:
         """The modules ``dcgm_agent`` and ``dcgm_structs``, with their library loaded."""
 
     def refusal(self, address: str) -> str | None:
-        """Why nothing listens at ``unix://PATH`` or ``HOST[:PORT]``; None if something does."""
+        """The error from connecting to ``unix://PATH`` or ``HOST[:PORT]``; None on success."""
 
 
 def find_bindings(named: Path | None) -> "Bindings | None":
@@ -53,8 +53,8 @@ class Bindings:
     folder: Path
 
     def load(self) -> tuple[Any, Any]:
-        # pydcgm's classes are left unused: they destroy groups when collected (3.x) or keep every
-        # handle for ever (from 4.5). The two modules beneath them do neither.
+        # Avoid pydcgm's classes: they destroy groups when garbage-collected (3.x) or never free
+        # their handles (from 4.5). The two low-level modules do neither.
         if str(self.folder) not in sys.path:
             sys.path.insert(0, str(self.folder))
         shown = printable(str(self.folder))
@@ -75,16 +75,16 @@ class Bindings:
         return agent, structs
 
     def _library_folder(self) -> str | None:
-        """A library beside the bindings, as in an unpacked package: they never look there."""
+        """Find libdcgm near the bindings, as in an unpacked package. They never look there."""
         for prefix in self.folder.parents[:4]:
             for name in ("lib", "lib64", f"lib/{os.uname().machine}-linux-gnu"):
-                # Never /tmp/lib and the like, which anyone could fill.
+                # Skip world-writable prefixes: anyone could put a library in /tmp/lib.
                 if not prefix.stat().st_mode & 0o002 and any((prefix / name).glob("libdcgm.so.?")):
                     return str(prefix / name)
         return None
 
     def refusal(self, address: str) -> str | None:
-        # Asked to connect where nothing listens, DCGM would retry for seconds.
+        # Probe with a plain socket: if nothing listens, DCGM itself retries for seconds.
         try:
             if address.startswith("unix://"):
                 with socket.socket(socket.AF_UNIX) as probe:

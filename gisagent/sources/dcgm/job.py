@@ -1,4 +1,4 @@
-"""A group, its watches and DCGM's job statistics, from start to removal."""
+"""The lifecycle of a DCGM job: its group, watches and statistics."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -10,8 +10,8 @@ from gisagent.sources.dcgm.connection import GPU_ENTITY, WATCH_SECONDS, Connecti
 from gisagent.sources.dcgm.errors import DcgmError
 from gisagent.util.errors import UnavailableError
 
-# What DCGM's job statistics are computed from. Never 205, and never WatchJobFields: either one
-# turns the card's accounting mode on for good.
+# The fields that DCGM's job statistics need. Never watch 205 or call WatchJobFields: both turn on
+# the card's accounting mode, and DCGM never turns it off.
 JOB_FIELDS = (100, 101, 155, 156, 202, 203, 204, 210, 211, 220, 221, 230, 311, *range(240, 246))
 HEALTH_SYSTEMS = {
     0x1: "pcie",
@@ -37,7 +37,7 @@ class Incident:
 
 @dataclass(frozen=True)
 class CardStatistics:
-    """DCGM's reply for one card, under its own names and with its blanks."""
+    """DCGM's statistics for one card, with DCGM's field names and blank values."""
 
     usage: Mapping[str, Any]
     # None where the health check did not run.
@@ -60,17 +60,17 @@ class Job:
         with contextlib.ExitStack() as undo:
             self._group = connection.create_group(name, self._uuid_by_id, undo)
             self.unwatch = connection.watch(self._group, JOB_FIELDS, keep, undo)
-            # Its default keep age of ten minutes would cut the job's own samples.
+            # Pass the keep age: the default of ten minutes would drop the job's samples.
             watched = connection.try_call(
                 "HealthSet_v2", self._group, sum(HEALTH_SYSTEMS), WATCH_SECONDS * 10**6, keep
             )
-            # With no watch set, DCGM's check passes anything.
+            # Without a health watch, DCGM's check always passes.
             self._earlier = None if watched is None else self._check_health({})
             connection.call("JobStartStats", self._group, job_id)
             self._undo = undo.pop_all()
 
     def stop(self) -> dict[str, CardStatistics]:
-        """Read before `remove`: DCGM computes the figures through the group."""
+        """Stop the job and read its statistics. Call it before `remove`: DCGM needs the group."""
         self.connection.call("JobStopStats", self._id)
         reply = self.connection.call("JobGetStats", self._id)
         incidents = None if self._earlier is None else self._check_health(self._earlier)
@@ -101,7 +101,7 @@ class Job:
 
 
 def remove_job(connection: Connection, job_id: str) -> bool:
-    """Whether the engine had it."""
+    """Remove a job from the engine. True if it existed."""
     try:
         connection.call("JobRemove", job_id)
     except DcgmError as error:

@@ -1,4 +1,4 @@
-"""All that gisagent asks of DCGM. It runs in a child process: see `gisagent.node.dcgm`."""
+"""All of gisagent's DCGM operations. They run in a child process: see `gisagent.node.dcgm`."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ class DcgmService:
         self._jobs: dict[str, Job] = {}
 
     def survey(self, address: str) -> Survey:
-        """Connect if need be, and read the engine's cards and IDs afresh."""
+        """Connect if necessary, and re-read the engine's cards and IDs."""
         if self._connection is not None and self._connection.address == address:
             with contextlib.suppress(DcgmError):
                 return self._survey(self._connection)
@@ -54,8 +54,8 @@ class DcgmService:
         return find_groups(self._connected(), wanted)
 
     def start_job(self, job_id: str, name: str, uuids: Sequence[str], keep: float) -> None:
-        # A connection is one watcher, so each job has its own; closing it ends the job's watches.
-        # An embedded engine has only the one.
+        # DCGM tracks watches by connection, so each job gets its own, and closing it ends the job's
+        # watches. An embedded engine has only one connection.
         connection = self._connected()
         with contextlib.ExitStack() as undo:
             if connection.address != EMBEDDED:
@@ -73,12 +73,12 @@ class DcgmService:
             self._end(job_id)
 
     def remove_job(self, job_id: str) -> bool:
-        """Remove a job of ours, whichever process started it. Whether the engine had it."""
+        """Remove a gisagent job, whichever process started it. True if it existed."""
         self._end(job_id)
         return remove_job(self._connected(), job_id)
 
     def close(self) -> None:
-        """Remove what would outlive this process. Stopping an embedded engine takes a second."""
+        """Remove our jobs, which would outlive us. Skip stopping an embedded engine (1 s)."""
         for job_id in list(self._jobs):
             self._end(job_id)
 

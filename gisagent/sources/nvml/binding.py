@@ -1,4 +1,4 @@
-"""Loads the binding and starts the library, or says why not."""
+"""Loads pynvml and initializes NVML, or explains the failure."""
 
 import ctypes
 from typing import Any
@@ -19,7 +19,7 @@ LOST = {
 }
 
 _NEEDED = ("_nvmlGetFunctionPointer", "nvmlDeviceGetFieldValues", "nvmlDeviceGetMigMode")
-_CURE = "Run: pip uninstall pynvml nvidia-ml-py3; pip install --force-reinstall nvidia-ml-py"
+_FIX = "Run: pip uninstall pynvml nvidia-ml-py3; pip install --force-reinstall nvidia-ml-py"
 
 
 class NotStartedError(Exception):
@@ -28,15 +28,15 @@ class NotStartedError(Exception):
 
 
 def start(machine: Machine) -> Any:
-    """The initialised binding."""
+    """Return the pynvml module, initialized."""
     try:
         nvml = machine.load_nvml()
     except Exception as error:
-        reason = f"importing pynvml failed ({type(error).__name__}: {error}). {_CURE}"
+        reason = f"importing pynvml failed ({type(error).__name__}: {error}). {_FIX}"
         raise NotStartedError(SourceStatus("down", reason)) from None
     if not all(hasattr(nvml, name) for name in _NEEDED):
         file = getattr(nvml, "__file__", None) or "a folder called pynvml"
-        reason = f"{file} was imported as pynvml, and is not a current nvidia-ml-py. {_CURE}"
+        reason = f"{file} was imported as pynvml, and is not a current nvidia-ml-py. {_FIX}"
         raise NotStartedError(SourceStatus("down", reason))
     try:
         nvml.nvmlInit()
@@ -46,7 +46,7 @@ def start(machine: Machine) -> Any:
 
 
 def read_string(nvml: Any, function: str, *handle: Any) -> str:
-    """Past the binding, which raises on a name that is not UTF-8, or returns bytes if it is old."""
+    """Read a string directly: pynvml raises on invalid UTF-8, and old versions return bytes."""
     buffer = ctypes.create_string_buffer(96)
     status = nvml._nvmlGetFunctionPointer(function)(*handle, buffer, ctypes.c_uint(len(buffer)))
     if status:
@@ -57,8 +57,8 @@ def read_string(nvml: Any, function: str, *handle: Any) -> str:
 def _explain(code: int, machine: Machine) -> SourceStatus:
     loaded = kernel_driver_version(machine)
     if code == LIBRARY_NOT_FOUND:
-        cure = "start the container with its GPUs" if loaded else "install the NVIDIA driver"
-        return SourceStatus("absent", f"libnvidia-ml.so.1 was not found: {cure}")
+        fix = "start the container with its GPUs" if loaded else "install the NVIDIA driver"
+        return SourceStatus("absent", f"libnvidia-ml.so.1 was not found: {fix}")
     if code == DRIVER_NOT_LOADED and not loaded:
         return SourceStatus("absent", "the NVIDIA driver is not loaded: run `modprobe nvidia`")
     if code == VERSION_MISMATCH:

@@ -1,4 +1,4 @@
-"""One card's round of readings, and what happens between two rounds."""
+"""Samples one card, and optionally tracks its peak values between samples."""
 
 import contextlib
 import threading
@@ -12,19 +12,19 @@ from gisagent.sources.fields import FIELDS
 from gisagent.sources.nvml.processes import ProcessLists, ProcessUse
 from gisagent.sources.nvml.readings import CardLostError, Reader
 
-_WATCH_SECONDS = 0.05
+_PEAK_POLL_SECONDS = 0.05
 _PEAKS = [name for name, row in FIELDS.items() if row.peaks]
 
 
 class CardSampler:
-    """``readers`` holds the card's own first, then its slices'."""
+    """Samples a card and its MIG slices. The card's reader comes first in ``readers``."""
 
     def __init__(self, nvml: Any, lists: ProcessLists, readers: Mapping[str, Reader]) -> None:
         self._nvml, self._lists, self.readers = nvml, lists, readers
         self._lock = threading.Lock()
         self._extremes: dict[str, dict[str, tuple[float, float]]] = {}
         self._processes: dict[str, dict[int, GpuProcess]] = {}
-        # Set while a detailed recording runs; the watching thread ends when it is replaced.
+        # Set during a detailed recording. The peak-tracking thread exits when it changes.
         self._use: ProcessUse | None = None
 
     def read(self, names: Collection[str], detail: bool) -> dict[str, Reading]:
@@ -33,8 +33,8 @@ class CardSampler:
         elif self._use is None:
             self._use = ProcessUse(self._nvml, next(iter(self.readers.values())).handle)
             self._extremes, self._processes = {}, {}
-            threading.Thread(target=self._watch, args=(self._use,), daemon=True).start()
-        found = self._look(names)
+            threading.Thread(target=self._track_peaks, args=(self._use,), daemon=True).start()
+        found = self._read_devices(names)
         with self._lock:
             extremes, self._extremes = self._extremes, {}
             seen, self._processes = self._processes, {}
@@ -42,7 +42,7 @@ class CardSampler:
         for position, (uuid, (values, running)) in enumerate(found.items()):
             processes = None if running is None else list(running.values())
             if (use := self._use) and running is not None:
-                processes = list(_greater(seen.get(uuid, {}), running).values())
+                processes = list(_merge_peaks(seen.get(uuid, {}), running).values())
                 if processes and position == 0:
                     processes = use.added_to(processes)
             readings[uuid] = Reading(
@@ -55,7 +55,7 @@ class CardSampler:
     def stop(self) -> None:
         self._use = None
 
-    def _look(
+    def _read_devices(
         self, names: Collection[str]
     ) -> dict[str, tuple[dict[str, float], dict[int, GpuProcess] | None]]:
         (uuid, card), *slices = self.readers.items()
@@ -68,26 +68,28 @@ class CardSampler:
                 running = {**on_slice, **(running or {})}
         return {uuid: (values, running), **parts}
 
-    def _watch(self, use: ProcessUse) -> None:
+    def _track_peaks(self, use: ProcessUse) -> None:
         while self._use is use:
             with contextlib.suppress(CardLostError):
-                found = self._look(_PEAKS)
+                found = self._read_devices(_PEAKS)
                 with self._lock:
                     for uuid, (values, running) in found.items():
-                        self._note(uuid, values, running or {})
-            time.sleep(_WATCH_SECONDS)
+                        self._update_peaks(uuid, values, running or {})
+            time.sleep(_PEAK_POLL_SECONDS)
 
-    def _note(self, uuid: str, values: dict[str, float], running: dict[int, GpuProcess]) -> None:
+    def _update_peaks(
+        self, uuid: str, values: dict[str, float], running: dict[int, GpuProcess]
+    ) -> None:
         extremes = self._extremes.setdefault(uuid, {})
         for name, value in values.items():
             if FIELDS[name].accepts(value):
                 low, high = extremes.get(name, (value, value))
                 extremes[name] = min(low, value), max(high, value)
-        self._processes[uuid] = _greater(self._processes.get(uuid, {}), running)
+        self._processes[uuid] = _merge_peaks(self._processes.get(uuid, {}), running)
 
 
-def _greater(old: dict[int, GpuProcess], new: dict[int, GpuProcess]) -> dict[int, GpuProcess]:
-    """Every process of both, each with the most memory that it held."""
+def _merge_peaks(old: dict[int, GpuProcess], new: dict[int, GpuProcess]) -> dict[int, GpuProcess]:
+    """Merge two process lists, keeping the peak memory of each process."""
     merged = {**old, **new}
     for pid in old.keys() & new.keys():
         if (old[pid].memory_bytes or 0) > (new[pid].memory_bytes or 0):

@@ -16,7 +16,7 @@ from gisagent.sources.nvml.identity import identify
 from gisagent.sources.nvml.processes import ProcessLists
 from gisagent.sources.nvml.readings import CardLostError, Reader
 
-# How long a survey waits with no card answering.
+# A survey stops waiting after this long without a reply from any card.
 STALL_SECONDS = 4
 
 
@@ -29,10 +29,10 @@ class Collector:
         self._sightings: dict[int, list[Sighting]] = {}
         self._identifying: set[int] = set()
         self._progress = threading.Condition()
-        self._mishap: Exception | None = None
+        self._failure: Exception | None = None
 
     def minors(self) -> Survey:
-        """Here because the driver's files in /proc take its locks, and can hang with it."""
+        """Read device minors here in the child: the /proc files take driver locks and can hang."""
         return survey_minors(self._machine)
 
     def survey(self) -> Survey:
@@ -51,9 +51,9 @@ class Collector:
                 threading.Thread(target=self._identify, args=(index,), daemon=True).start()
             while asked & self._identifying and self._progress.wait(STALL_SECONDS):
                 pass
-            mishap, self._mishap = self._mishap, None
-            if mishap:
-                raise mishap
+            failure, self._failure = self._failure, None
+            if failure:
+                raise failure
             sightings = [sighting for index in indices for sighting in self._seen(index)]
         return Survey(SourceStatus("up", version=version), tuple(sightings))
 
@@ -70,12 +70,12 @@ class Collector:
             return CardReply({}, xids, lost=str(error))
 
     def rest(self, uuid: str) -> None:
-        """Stop watching a card's peaks."""
+        """Stop tracking a card's peak values."""
         if uuid in self._cards:
             self._cards[uuid].stop()
 
     def close(self) -> None:
-        """Exiting lets go of the driver; nvmlShutdown could hang, or free what a thread uses."""
+        """No-op: exit releases the driver, and nvmlShutdown could hang or free memory in use."""
 
     def _seen(self, index: int) -> list[Sighting]:
         known = self._sightings.get(index, [Sighting("nvml", index, None, None)])
@@ -88,11 +88,11 @@ class Collector:
         try:
             found = identify(self._nvml, index)
         except Exception as error:
-            # The binding's fault, not the card's: the survey fails, and nothing is called hung.
-            found, self._mishap = [], error
+            # A pynvml error, not a card fault: fail the survey, and mark no card as hung.
+            found, self._failure = [], error
         sightings = [sighting for sighting, _ in found]
         if found and found[0][1] is not None:
-            self._adopt(found)
+            self._update_sampler(found)
         elif found and self._sightings.get(index):
             # Within one NVML session an index stays the same card.
             lost = sightings[0]
@@ -102,7 +102,7 @@ class Collector:
             self._identifying.discard(index)
             self._progress.notify_all()
 
-    def _adopt(self, found: list[tuple[Sighting, Any]]) -> None:
+    def _update_sampler(self, found: list[tuple[Sighting, Any]]) -> None:
         uuid, card = str(found[0][0].uuid), found[0][1]
         old = self._cards.get(uuid)
         if old and list(old.readers) == [sighting.uuid for sighting, _ in found]:

@@ -1,15 +1,15 @@
-"""XID errors, as NVML announces them. On Linux the driver queues each one for us."""
+"""Reads XID errors from NVML's events. On Linux the driver queues each event for us."""
 
 import contextlib
 from typing import Any
 
 _XID_EVENT = 0x8
-# A storm is taken this many to a round.
-_MOST = 1_000
+# The most events read in one round, in case of a flood.
+_MAX_EVENTS = 1_000
 
 
 class XidEvents:
-    """One card's. They are polled: a thread that waits on an event set blocks others' calls."""
+    """One card's XID events. We poll, because waiting on an event set blocks other calls."""
 
     def __init__(self, nvml: Any, handle: Any) -> None:
         self._nvml = nvml
@@ -20,12 +20,12 @@ class XidEvents:
             self._set = None
 
     def take(self) -> tuple[int, ...] | None:
-        """The XIDs since the call before; None if the card cannot announce any."""
+        """The XIDs since the last call. None if the card does not support events."""
         if self._set is None:
             return None
         codes: list[int] = []
-        # An empty queue is the error "timeout".
+        # NVML reports an empty queue as a timeout error.
         with contextlib.suppress(self._nvml.NVMLError):
-            while len(codes) < _MOST:
+            while len(codes) < _MAX_EVENTS:
                 codes.append(self._nvml.nvmlEventSetWait(self._set, 0).eventData)
         return tuple(codes)

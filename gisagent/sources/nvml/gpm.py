@@ -8,11 +8,11 @@ from gisagent.sources.fields import FIELDS
 
 _METRICS = {name: row.nvml for name, row in FIELDS.items() if isinstance(row.nvml, NvmlGpm)}
 # NVML's header asks for more than this between two samples.
-_LEAST_SECONDS = 0.1
+_MIN_SECONDS = 0.1
 
 
 class Gpm:
-    """``card`` is the card's handle, also for a slice, which ``instance`` then names."""
+    """GPM metrics of a card, or of its GPU instance ``instance``. ``card`` is the card's handle."""
 
     def __init__(self, nvml: Any, card: Any, instance: int | None) -> None:
         self._nvml, self._card, self._instance = nvml, card, instance
@@ -27,7 +27,7 @@ class Gpm:
 
     def read(self) -> dict[str, float]:
         now = time.monotonic()
-        if self.supported and (self._sampled is None or now - self._sampled > _LEAST_SECONDS):
+        if self.supported and (self._sampled is None or now - self._sampled > _MIN_SECONDS):
             try:
                 self._sample()
                 self._values = {} if self._sampled is None else self._between_samples()

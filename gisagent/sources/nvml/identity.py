@@ -1,4 +1,4 @@
-"""Which card an NVML index is, and which slices it holds."""
+"""Identifies the card at an NVML index, and its MIG slices."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from gisagent.sources.nvml.binding import DENIED, LOST, UNKNOWN, read_string
 
 
 def identify(nvml: Any, index: int) -> list[tuple[Sighting, Any]]:
-    """The card and then its slices, each with its handle. Nothing if we may not open it."""
+    """The card and then its slices, each with its handle. Empty if access is denied."""
     try:
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
         return _describe(nvml, index, handle)
@@ -43,7 +43,7 @@ def _describe(nvml: Any, index: int, handle: Any) -> list[tuple[Sighting, Any]]:
 
     address = getattr(optional(nvml.nvmlDeviceGetPciInfo, handle), "busId", "")
     bus_id = BusId.parse(address.decode() if isinstance(address, bytes) else address)
-    # The library remembers a card's identity, so only a real reading shows that it still answers.
+    # NVML caches a card's identity, so only a live reading shows that the card still responds.
     try:
         nvml.nvmlDeviceGetTemperature(handle, 0)
     except nvml.NVMLError as error:
@@ -52,8 +52,8 @@ def _describe(nvml: Any, index: int, handle: Any) -> list[tuple[Sighting, Any]]:
     mig_enabled = bool((optional(nvml.nvmlDeviceGetMigMode, handle) or [0])[0])
     minor = optional(nvml.nvmlDeviceGetMinorNumber, handle)
     found = [(sighting(handle, index=index, minor=minor, mig_enabled=mig_enabled), handle)]
-    room = optional(nvml.nvmlDeviceGetMaxMigDeviceCount, handle) if mig_enabled else 0
-    for position in range(room or 0):
+    slots = optional(nvml.nvmlDeviceGetMaxMigDeviceCount, handle) if mig_enabled else 0
+    for position in range(slots or 0):
         try:
             part = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, position)
             instances = {
@@ -62,5 +62,5 @@ def _describe(nvml: Any, index: int, handle: Any) -> list[tuple[Sighting, Any]]:
             }
             found.append((sighting(part, index=None, **instances), part))
         except nvml.NVMLError:
-            continue  # An empty place, another job's slice, or one that has just been destroyed.
+            continue  # An empty slot, another job's slice, or a slice that was just destroyed.
     return found

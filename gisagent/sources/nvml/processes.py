@@ -1,4 +1,4 @@
-"""The processes on a GPU. The list's record has changed between drivers, so we lay it out."""
+"""Lists the processes on a GPU. NVML's struct differs between drivers, so we unpack it here."""
 
 import ctypes
 import struct
@@ -10,7 +10,7 @@ from typing import Any
 from gisagent.model.snapshot import GpuProcess
 from gisagent.sources.nvml.binding import NOT_FOUND, TOO_SMALL, read_string
 
-_NO_MEMORY_FIGURE = 2**64 - 1
+_MEMORY_UNKNOWN = 2**64 - 1
 # Every version of the record starts with the PID and the bytes in use.
 _RECORD_START = struct.Struct("I4xQ")
 
@@ -18,7 +18,7 @@ _RECORD_START = struct.Struct("I4xQ")
 class ProcessLists:
     def __init__(self, nvml: Any) -> None:
         version = read_string(nvml, "nvmlSystemGetDriverVersion").split(".")
-        # Early 535 drivers grew the record without a new function name; 535.104 took that back.
+        # Early 535 drivers enlarged the struct without renaming the function; 535.104 undid that.
         grown = version[0] == "535" and int(version[1]) < 104
         layouts = (("_v3", 32 if grown else 24), ("_v2", 24), ("", 16))
         self._calls: list[tuple[str, Any, int]] = []
@@ -32,33 +32,33 @@ class ProcessLists:
                     continue
 
     def running(self, handle: Any) -> dict[int, GpuProcess] | None:
-        """None where the list of compute processes cannot be read."""
+        """The processes by PID. None if the list of compute processes cannot be read."""
         processes, known = {}, False
         for kind, call, size in self._calls:
             records = _records(call, handle, size)
             known = known or (kind == "Compute" and records is not None)
             for pid, memory in records or ():
-                figure = None if memory == _NO_MEMORY_FIGURE else memory
+                figure = None if memory == _MEMORY_UNKNOWN else memory
                 processes[pid] = GpuProcess(pid, kind != "Graphics", figure)
         return processes if known else None
 
 
 def _records(call: Any, handle: Any, size: int) -> list[tuple[int, int]] | None:
-    room = 16
+    capacity = 16
     for _ in range(3):
-        # Room for the widest record, should a driver's be wider than we think.
-        count, buffer = ctypes.c_uint(room), ctypes.create_string_buffer(room * 64)
+        # Allocate extra space, in case the driver's struct is larger than we expect.
+        count, buffer = ctypes.c_uint(capacity), ctypes.create_string_buffer(capacity * 64)
         status = call(handle, ctypes.byref(count), buffer)
         if status == 0:
             return [_RECORD_START.unpack_from(buffer, n * size) for n in range(count.value)]
         if status != TOO_SMALL:
             break
-        room = 2 * max(room, count.value)
+        capacity = 2 * max(capacity, count.value)
     return None
 
 
 class ProcessUse:
-    """Each process's mean utilisation since the call before."""
+    """Each process's mean utilization since the last call."""
 
     def __init__(self, nvml: Any, handle: Any) -> None:
         self._nvml, self._handle = nvml, handle
@@ -80,10 +80,10 @@ class ProcessUse:
 
 def _with_use(process: GpuProcess, samples: list[Any]) -> GpuProcess:
     # NVML gives samples only for processes that did some work, so none means idle.
-    sound = [(s.smUtil, s.memUtil) for s in samples if s.smUtil <= 100 and s.memUtil <= 100]
-    if samples and not sound:
+    valid = [(s.smUtil, s.memUtil) for s in samples if s.smUtil <= 100 and s.memUtil <= 100]
+    if samples and not valid:
         return process
     sm, memory = (
-        sum(column) / len(column) / 100 for column in zip(*sound or [(0, 0)], strict=True)
+        sum(column) / len(column) / 100 for column in zip(*valid or [(0, 0)], strict=True)
     )
     return replace(process, sm_utilization_ratio=sm, memory_utilization_ratio=memory)

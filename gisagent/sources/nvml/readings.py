@@ -1,4 +1,4 @@
-"""Reads the rows of the table of fields from one card or slice."""
+"""Reads fields from one card or MIG slice through NVML."""
 
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
@@ -11,11 +11,11 @@ from gisagent.sources.nvml.gpm import Gpm
 
 # The member of a field value's union, by its valueType.
 _MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
-_MOST_NVLINKS = 72
+_MAX_NVLINKS = 72
 
 
 class CardLostError(Exception):
-    """Its one argument is the reason."""
+    """The card is lost. The argument is the reason."""
 
 
 class Reader:
@@ -33,7 +33,7 @@ class Reader:
         }
 
     def read(self, names: Iterable[str]) -> dict[str, float]:
-        """Those of the readings that this device has, in our units and not yet checked."""
+        """The readings that this device supports, in our units and not yet validated."""
         values: dict[str, float] = {}
         replies: dict[tuple[str, tuple[int, ...]], Any] = {}
         batch: dict[str, NvmlValue] = {}
@@ -72,13 +72,13 @@ class Reader:
         return {
             name: scaled(getattr(row.value, _MEMBERS[row.valueType]), how.scale)
             for (name, how), row in zip(batch.items(), rows, strict=False)
-            # With ECC off, some drivers leave a row as it was sent, which reads as a sound 0.
+            # With ECC off, some drivers leave a row unfilled, which looks like a valid 0.
             if row.nvmlReturn == 0 and (row.timestamp or row.valueType)
             if row.valueType < len(_MEMBERS)
         }
 
     def _memory(self) -> Any:
-        # Only the second version, from driver 510, keeps the driver's reserve out of "used".
+        # Only v2, from driver 510, excludes the driver's reserved memory from "used".
         if self._memory_version:
             try:
                 return self._nvml.nvmlDeviceGetMemoryInfo(self.handle, self._memory_version)
@@ -88,7 +88,7 @@ class Reader:
 
     def _nvlinks(self) -> SimpleNamespace | None:
         states = self._links = {}
-        for link in range(min(_MOST_NVLINKS, self._nvml.NVML_NVLINK_MAX_LINKS)):
+        for link in range(min(_MAX_NVLINKS, self._nvml.NVML_NVLINK_MAX_LINKS)):
             try:
                 states[link] = self._nvml.nvmlDeviceGetNvLinkState(self.handle, link)
             except self._nvml.NVMLError_NotSupported:
@@ -99,7 +99,7 @@ class Reader:
         return SimpleNamespace(known=len(states), up=up) if states else None
 
     def _nvlink_errors(self, counter: int) -> int | None:
-        """Link by link, as nvidia-smi does: on Hopper, NVML's ready-made totals stay at 0."""
+        """Sum the errors per link, as nvidia-smi does: on Hopper, NVML's totals stay at 0."""
         if self._links is None:
             self._nvlinks()
         counts = []
