@@ -1,1 +1,1 @@
-"""A node described by data, standing in for the vendor's libraries."""
+"""Simulates a GPU node from a description, in place of NVIDIA's libraries."""

@@ -1,4 +1,4 @@
-"""libcuda, as far as the probe calls it. Its reading of the variables follows a real driver's."""
+"""Simulates the libcuda calls that the probe makes. It reads CUDA's variables like the real one."""
 
 import re
 import uuid as uuids
@@ -77,7 +77,7 @@ def _whole(card: Card) -> Device:
 
 
 def _listed(text: str, cards: list[Card]) -> list[Device] | None:
-    """The devices up to the first item that names none; None if one is repeated."""
+    """The listed devices, up to the first invalid item. None if a device is repeated."""
     devices: list[Device] = []
     by_uuid = text.startswith(("GPU-", "MIG-"))
     for item in text.split(","):

@@ -25,7 +25,7 @@ class SimulatedMachine(Machine):
     def load_nvml(self) -> Any:
         from gisagent.simulator.nvml import SimulatedNvml
 
-        # The real binding runs, over a library that is ours. Only a collector child gets here.
+        # Run the real pynvml on our simulated library. Only the collector child calls this.
         binding = super().load_nvml()
         binding.nvmlLib = SimulatedNvml(self.simulation)
         return binding
@@ -64,7 +64,7 @@ class SimulatedMachine(Machine):
         text = self.simulation.files().get(path)
         if text is None and path.startswith(_DRIVER):
             text = self._driver_files().get(path)
-        elif text is None and (found := _made_up(path)):
+        elif text is None and (found := _simulated_process_path(path)):
             load = self.simulation.process(int(found[1]))
             text = _process_files(load).get(found[2]) if load else None
         elif text is None:
@@ -84,10 +84,10 @@ class SimulatedMachine(Machine):
     def readlink(self, path: str) -> str:
         if path in self.simulation.files():
             return self.simulation.files()[path]
-        found = _made_up(path)
+        found = _simulated_process_path(path)
         known = found is None or self.simulation.process(int(found[1])) is not None
         if known and path.endswith("/ns/pid"):
-            # The simulated driver's PIDs are ours, so ours is its first namespace.
+            # The simulated driver reports our PIDs, so pretend to be in the host's namespace.
             return "pid:[4026531836]"
         return super().readlink(path)
 
@@ -97,7 +97,7 @@ class SimulatedMachine(Machine):
     def follow_kernel_log(self) -> Callable[[], list[str]]:
         feed = self.simulation.follow("xid", "kernel_xid", since=self.simulation.started)
 
-        def news() -> list[str]:
+        def new_lines() -> list[str]:
             return [
                 f"NVRM: Xid ({_xid_origin(card)}): {fault.details['code']}, pid=1, name=app"
                 for fault in feed()
@@ -105,10 +105,10 @@ class SimulatedMachine(Machine):
                 if fault.uuid in (None, card.uuid)
             ]
 
-        return news
+        return new_lines
 
     def _wait_as_a_probe(self) -> None:
-        """One hung card hangs a probe, and the real machine then gives it up."""
+        """Block while any card hangs, and time out as a real probe does."""
         deadline = time.monotonic() + PROBE_SECONDS
         while self.simulation.hangs():
             if time.monotonic() > deadline:
@@ -126,7 +126,7 @@ class SimulatedMachine(Machine):
         }
 
 
-def _made_up(path: str) -> re.Match[str] | None:
+def _simulated_process_path(path: str) -> re.Match[str] | None:
     found = _PROCESS_FILE.fullmatch(path)
     return found if found and int(found[1]) >= FIRST_MADE_UP_PID else None
 

@@ -1,4 +1,4 @@
-"""libnvidia-ml, as the real binding calls it: C functions that fill ctypes arguments."""
+"""Simulates libnvidia-ml for the real pynvml: C-style functions that fill ctypes arguments."""
 
 import ctypes
 import os
@@ -18,12 +18,12 @@ LOST, MISMATCH, UNKNOWN = 15, 18, 999
 NO_INSTANCE = 0xFFFFFFFF
 
 
-class _Refusal(Exception):
+class _NvmlError(Exception):
     """Carries an NVML error code out of a call."""
 
 
 class SimulatedNvml:
-    """Like a shared library, it raises AttributeError for a function that it lacks."""
+    """A simulated NVML. Like a ctypes library, it raises AttributeError for a missing function."""
 
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
@@ -31,11 +31,11 @@ class SimulatedNvml:
         # A handle is a position in this list, from 1.
         self._handles: list[tuple[Card, Slice | None]] = []
         self._allocating = threading.Lock()
-        # For each registered card: its handle, its UUID, its news, and the XIDs not yet taken.
+        # For each registered card: its handle, UUID, source of new faults, and queued XIDs.
         self._event_sets: list[list[tuple[int, str, Callable[[], list[Fault]], list[int]]]] = []
         self._crashes = simulation.follow("crash", since=time.monotonic())
         self._gpm_samples: list[dict[str, float]] = []
-        # A fault of some drivers that DCGM works around; which ones is not on record.
+        # Some drivers leave ECC rows unfilled. DCGM works around it, but does not say which.
         self._leaves_ecc_rows = simulation.spec.driver_major < 470
 
     def __getattr__(self, symbol: str) -> Callable[..., int]:
@@ -53,8 +53,8 @@ class SimulatedNvml:
         def call(*arguments: Any) -> int:
             try:
                 method(*map(_unwrapped, arguments))
-            except _Refusal as refusal:
-                return int(refusal.args[0])
+            except _NvmlError as error:
+                return int(error.args[0])
             return 0
 
         return call
@@ -66,13 +66,13 @@ class SimulatedNvml:
         if self._crashes():
             os.kill(os.getpid(), signal.SIGSEGV)
         if any(simulation.faults(kind, card.uuid) for kind in ("lost", "vanished", "no_driver")):
-            raise _Refusal(LOST)
+            raise _NvmlError(LOST)
         if simulation.faults("no_access", card.uuid):
-            raise _Refusal(UNKNOWN)
+            raise _NvmlError(UNKNOWN)
         if simulation.faults("repartition", card.uuid):
             card = next(now for now in simulation.present_cards() if now.uuid == card.uuid)
         if part and part not in card.slices:
-            raise _Refusal(NOT_FOUND)
+            raise _NvmlError(NOT_FOUND)
         return card, part
 
     def _handle(self, out: Any, card: Card, part: Slice | None) -> None:
@@ -99,9 +99,9 @@ class SimulatedNvml:
         self._simulation.wait_for_driver()
         for kind, code in (("no_driver", NO_DRIVER), ("version_mismatch", MISMATCH)):
             if self._simulation.faults(kind):
-                raise _Refusal(code)
+                raise _NvmlError(code)
         if any(fault.uuid is None for fault in self._simulation.faults("no_access")):
-            raise _Refusal(UNKNOWN)
+            raise _NvmlError(UNKNOWN)
         # The library counts the cards once, here.
         self._cards = self._simulation.visible_cards()
 
@@ -140,7 +140,7 @@ class SimulatedNvml:
     def _MigMode(self, handle: Any, current: Any, pending: Any) -> None:
         card = self._device(handle)[0]
         if not card.slices and not card.gpm:
-            raise _Refusal(UNSUPPORTED)
+            raise _NvmlError(UNSUPPORTED)
         current.value = pending.value = bool(card.slices)
 
     def _MaxMigDeviceCount(self, handle: Any, out: Any) -> None:
@@ -149,13 +149,13 @@ class SimulatedNvml:
     def _MigDeviceHandleByIndex(self, handle: Any, index: Any, out: Any) -> None:
         card = self._device(handle)[0]
         if index.value >= len(card.slices):
-            raise _Refusal(NOT_FOUND)
+            raise _NvmlError(NOT_FOUND)
         self._handle(out, card, card.slices[index.value])
 
     def _slice(self, handle: Any) -> Slice:
         part = self._device(handle)[1]
         if part is None:
-            raise _Refusal(INVALID)
+            raise _NvmlError(INVALID)
         return part
 
     def _GpuInstanceId(self, handle: Any, out: Any) -> None:
@@ -180,7 +180,7 @@ class SimulatedNvml:
 
     def _NvLinkState(self, handle: Any, link: int, out: Any) -> None:
         if link >= self._reading(handle, "nvlink_links"):
-            raise _Refusal(INVALID)
+            raise _NvmlError(INVALID)
         out.value = link < self._reading(handle, "nvlink_links_up")
 
     def _NvLinkErrorCounter(self, handle: Any, link: int, counter: int, out: Any) -> None:
@@ -200,7 +200,7 @@ class SimulatedNvml:
             if name not in values and row.fieldId in (3, 4, 5, 6) and self._leaves_ecc_rows:
                 continue
             row.nvmlReturn = 0 if name in values else UNSUPPORTED
-            # Whatever the value does not fill of the union is junk.
+            # As with the real library, the unused bytes of the union hold garbage.
             row.value.ullVal = 0xDEAD_0000_0000
             if row.fieldId in tables.NARROW_FIELD_VALUES:
                 row.valueType, row.value.uiVal = 1, round(values.get(name, 0) * scale)
@@ -215,9 +215,9 @@ class SimulatedNvml:
             if stem.startswith("Compute" if load.compute else "Graphics")
             and (part is None or load.uuid == part.uuid)
         ]
-        room, count.value = count.value, len(loads)
-        if room < len(loads):
-            raise _Refusal(TOO_SMALL)
+        capacity, count.value = count.value, len(loads)
+        if capacity < len(loads):
+            raise _NvmlError(TOO_SMALL)
         layout = tables.process_layout(stem, self._simulation.spec.driver_version)
         for position, load in enumerate(loads):
             record = struct.pack("I4xQIIQ", load.pid, load.memory_bytes, *[NO_INSTANCE] * 2, 0)
@@ -226,11 +226,11 @@ class SimulatedNvml:
     def _ProcessUtilization(self, handle: Any, rows: Any, count: Any, since: Any) -> None:
         card = self._device(handle)[0]
         if card.slices:
-            raise _Refusal(UNSUPPORTED)
+            raise _NvmlError(UNSUPPORTED)
         loads = [load for load in self._simulation.processes(card) if load.utilization]
-        room, count.value = count.value, len(loads)
-        if not loads or room < len(loads):
-            raise _Refusal(TOO_SMALL if loads else NOT_FOUND)
+        capacity, count.value = count.value, len(loads)
+        if not loads or capacity < len(loads):
+            raise _NvmlError(TOO_SMALL if loads else NOT_FOUND)
         for row, load in zip(rows, loads, strict=False):
             row.pid, row.timeStamp = load.pid, time.time_ns() // 1_000
             row.smUtil, row.memUtil = round(100 * load.utilization), round(23 * load.utilization)
@@ -241,19 +241,19 @@ class SimulatedNvml:
             _point(out, len(self._event_sets))
 
     def _DeviceRegisterEvents(self, handle: Any, types: Any, events: Any) -> None:
-        news = self._simulation.follow("xid", since=time.monotonic())
+        new_faults = self._simulation.follow("xid", since=time.monotonic())
         card = self._device(handle)[0]
-        self._event_sets[_address(events) - 1].append((_address(handle), card.uuid, news, []))
+        self._event_sets[_address(events) - 1].append((_address(handle), card.uuid, new_faults, []))
 
     def _EventSetWait(self, events: Any, out: Any, milliseconds: Any) -> None:
-        for handle, uuid, news, queue in self._event_sets[_address(events) - 1]:
-            queue += [fault.details["code"] for fault in news() if fault.uuid in (None, uuid)]
+        for handle, uuid, new_faults, queue in self._event_sets[_address(events) - 1]:
+            queue += [fault.details["code"] for fault in new_faults() if fault.uuid in (None, uuid)]
             if queue:
                 out.eventType, out.eventData = 0x8, queue.pop(0)
                 _point(out.device, handle)
                 return
         time.sleep(milliseconds.value / 1_000)
-        raise _Refusal(TIMEOUT)
+        raise _NvmlError(TIMEOUT)
 
     def _GpmQueryDeviceSupport(self, handle: Any, out: Any) -> None:
         out.isSupportedDevice = self._device(handle)[0].gpm
@@ -273,7 +273,7 @@ class SimulatedNvml:
         card = self._device(handle)[0]
         part = next((part for part in card.slices if part.gpu_instance_id == instance), None)
         if part is None:
-            raise _Refusal(INVALID)
+            raise _NvmlError(INVALID)
         self._gpm_samples[_address(sample) - 1] = self._simulation.slice_readings(card, part)
 
     def _GpmMetricsGet(self, request: Any) -> None:
@@ -286,7 +286,7 @@ class SimulatedNvml:
 
 def _known(values: dict[str, float], name: str) -> float:
     if name not in values:
-        raise _Refusal(UNSUPPORTED)
+        raise _NvmlError(UNSUPPORTED)
     return values[name]
 
 

@@ -1,10 +1,10 @@
-"""NVML's side of each reading: its numbers and units, from NVML's header.
+"""NVML's IDs and units for each reading, from NVML's header.
 
-Written apart from the table of fields on purpose, so that a wrong row there fails a test.
+This repeats the table of fields on purpose, so that a wrong row there fails a test.
 """
 
-# Function -> the reading (by the function's first argument, where it takes one), and its units
-# in one of ours.
+# Function -> (reading, NVML units per our unit). If the function takes a selector argument, the
+# reading is a dict keyed by it.
 SCALARS: dict[str, tuple[str | dict[int, str], float]] = {
     "PowerUsage": ("power_watts", 1e3),
     "EnforcedPowerLimit": ("power_limit_watts", 1e3),

@@ -24,7 +24,7 @@ _ACTIVITY = {
 
 @dataclass(frozen=True)
 class History:
-    """What the load has added up to by the monotonic time ``at``."""
+    """A card's accumulated load, up to the monotonic time ``at``."""
 
     at: float = 0
     busy_seconds: float = 0

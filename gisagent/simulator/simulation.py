@@ -40,11 +40,13 @@ class Simulation:
         return Simulation, (self.spec, self.folder, self.started)
 
     def present_cards(self) -> list[Card]:
-        """The cards that the driver knows now, with their present slices."""
-        return [self._cut(c) for c in self.spec.cards if not self.faults("vanished", c.uuid)]
+        """The cards that the driver lists now, with their current slices."""
+        return [
+            self._repartitioned(c) for c in self.spec.cards if not self.faults("vanished", c.uuid)
+        ]
 
     def visible_cards(self) -> list[Card]:
-        """Those that this process may open."""
+        """The cards that this process may open."""
         return [
             card
             for card in self.present_cards()
@@ -96,7 +98,7 @@ class Simulation:
     def set_loads(self, loads: Iterable[Load]) -> None:
         cards = {
             uuid: card.uuid
-            for card in map(self._cut, self.spec.cards)
+            for card in map(self._repartitioned, self.spec.cards)
             for uuid in (card.uuid, *(part.uuid for part in card.slices))
         }
         new = {(load.uuid, load.pid): (cards[load.uuid], load) for load in loads}
@@ -105,7 +107,7 @@ class Simulation:
             state.loads = [*kept, *new.values()]
 
     def clear_load(self, pid: int | None, uuid: str | None = None) -> None:
-        """End one process's load, or with None everyone's."""
+        """Remove one process's load, or all loads if ``pid`` is None."""
         with self._file.edit() as state:
             state.loads = [
                 (card, load)
@@ -146,7 +148,7 @@ class Simulation:
             ]
 
     def faults(self, kind: str, uuid: str | None = None) -> list[Fault]:
-        """The active faults of a kind: those that touch one card, or all."""
+        """The active faults of a kind, on one card or on any."""
         now = time.monotonic()
         return [
             fault
@@ -158,16 +160,16 @@ class Simulation:
         ]
 
     def follow(self, *kinds: str, since: float) -> Callable[[], list[Fault]]:
-        """A function that gives each fault that starts from ``since`` on, once."""
-        told: list[Fault] = []
+        """Return a function that reports each fault starting at or after ``since``, once."""
+        reported: list[Fault] = []
 
-        def news() -> list[Fault]:
+        def new_faults() -> list[Fault]:
             active = (fault for kind in kinds for fault in self.faults(kind))
-            new = [fault for fault in active if fault.start >= since and fault not in told]
-            told.extend(new)
+            new = [fault for fault in active if fault.start >= since and fault not in reported]
+            reported.extend(new)
             return new
 
-        return news
+        return new_faults
 
     def hangs(self, uuid: str | None = None) -> bool:
         return bool(self.faults("hang", uuid) or self.faults("driver_hang"))
@@ -180,7 +182,7 @@ class Simulation:
         while self.faults("driver_hang"):
             time.sleep(0.1)
 
-    def _cut(self, card: Card) -> Card:
+    def _repartitioned(self, card: Card) -> Card:
         for fault in self.faults("repartition", card.uuid)[-1:]:
             from gisagent.simulator.description import parse_slices
 
@@ -198,7 +200,7 @@ def _minors(text: str) -> tuple[int, ...] | None:
 
 
 def _writable(folder: Path) -> Path:
-    """The folder, or a stand-in for a user whose home is read-only."""
+    """The folder, or a temporary one if the user's home is read-only."""
     nearest = nearest_existing(folder)
     if nearest == folder or os.access(nearest, os.W_OK):
         return folder

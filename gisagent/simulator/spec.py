@@ -31,7 +31,7 @@ class Card:
     name: str
     minor: int
     dcgm_id: int
-    # Its place in CUDA's default order, which is no sort by anything that we could compute.
+    # Its position in CUDA's default order, which cannot be computed from other fields.
     cuda_rank: int
     # At idle, by field name.
     readings: Mapping[str, float]
@@ -47,7 +47,7 @@ class DcgmSpec:
 
 @dataclass(frozen=True)
 class Fault:
-    """In a description, times count from the command's start; once active they are monotonic."""
+    """A fault. Times are relative to the start in a description, and monotonic once it runs."""
 
     kind: str
     uuid: str | None

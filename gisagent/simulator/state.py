@@ -1,4 +1,4 @@
-"""What changes on a simulated node, in one file that all its processes share."""
+"""The mutable state of a simulated node, in one file that all its processes share."""
 
 import contextlib
 import fcntl
@@ -73,7 +73,7 @@ class StateFile:
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[State]:
-        """The state, brought up to now and without ended processes, for changing under a lock."""
+        """Lock the state for editing. It is advanced to now, and exited processes are removed."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         lock = os.open(self._path.parent, os.O_RDONLY)
         try:
@@ -98,7 +98,7 @@ class StateFile:
         try:
             status = os.stat(self._path)
             version: object = (status.st_ino, status.st_mtime_ns, status.st_size)
-            # File times are coarse and inodes are reused, so a young file may have changed unseen.
+            # Timestamps are coarse and inodes are reused, so always re-read a very recent file.
             if 0 <= time.time() - status.st_mtime < 0.02:
                 version = object()
         except OSError:

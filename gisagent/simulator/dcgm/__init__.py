@@ -1,1 +1,1 @@
-"""Stand-ins for DCGM's bindings and its engines, with their limits and quirks."""
+"""Simulates DCGM's bindings and engines, with their limits and quirks."""

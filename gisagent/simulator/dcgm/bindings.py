@@ -1,4 +1,4 @@
-"""Stands in for the module ``dcgm_agent``, under its names, so that the real adapter runs on it."""
+"""Simulates the module ``dcgm_agent`` with the same names, so that the real adapter can use it."""
 
 import contextlib
 import ctypes
@@ -73,7 +73,7 @@ class _Handle:
 
 
 class Agent:
-    """The calls that gisagent makes. Any other, such as ``dcgmWatchJobFields``, fails loudly."""
+    """The DCGM calls that gisagent uses. Any other, such as ``dcgmWatchJobFields``, raises."""
 
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
@@ -130,10 +130,10 @@ class Agent:
         ]
 
     def dcgmGroupCreate(self, handle: _Handle, kind: int, name: str) -> ctypes.c_void_p:
-        most = 66 if handle.engine.version.startswith("3.") else 64
+        limit = 66 if handle.engine.version.startswith("3.") else 64
         with handle.tables() as tables:
-            room = len(BUILT_IN_GROUPS) + len(tables.groups) < most
-            _require(room and not self._simulation.faults("dcgm_full"), errors.TABLE_FULL)
+            has_room = len(BUILT_IN_GROUPS) + len(tables.groups) < limit
+            _require(has_room and not self._simulation.faults("dcgm_full"), errors.TABLE_FULL)
             return ctypes.c_void_p(tables.add_group(name[:255], (), handle.id))
 
     def dcgmGroupAddDevice(self, handle: _Handle, group: ctypes.c_void_p, gpu_id: int) -> None:

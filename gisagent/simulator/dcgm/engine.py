@@ -19,7 +19,7 @@ BUILT_IN_GROUPS = ("DCGM_ALL_SUPPORTED_GPUS", "DCGM_ALL_SUPPORTED_NVSWITCHES")
 
 @dataclass
 class Tables:
-    """Keys are text, as in JSON. A row's "owner" is its connection; dcgmi's rows have none."""
+    """An engine's state. Keys are strings, for JSON. "owner" is a connection; None for dcgmi."""
 
     started: float = 0
     next_group: int = len(BUILT_IN_GROUPS)
@@ -35,7 +35,7 @@ class Tables:
         return self.next_group - 1
 
     def disconnect(self, connection: str) -> None:
-        """A client's groups go with it, but its jobs stay."""
+        """Remove a client and its groups. Its jobs stay, as in DCGM."""
         del self.connections[connection]
         for table in (self.groups, self.field_groups):
             for key in [key for key, row in table.items() if row["owner"] == connection]:
@@ -43,7 +43,7 @@ class Tables:
 
 
 class EmbeddedEngine:
-    """It lives in one process, and sees what that process sees."""
+    """An engine inside one process. It sees the same GPUs as that process."""
 
     def __init__(self, simulation: Simulation) -> None:
         self.simulation = simulation
@@ -65,7 +65,7 @@ class EmbeddedEngine:
 
 
 class HostEngine(EmbeddedEngine):
-    """It sees the whole node, and every simulated process shares its tables through a file."""
+    """An engine that sees the whole node. All processes share its state through a file."""
 
     @property
     def version(self) -> str:
@@ -90,7 +90,8 @@ class HostEngine(EmbeddedEngine):
     def tables(self) -> Iterator[Tables]:
         path = self.simulation.folder / "dcgm.json"
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Not the file, which is replaced, nor the folder, which reading the faults may lock.
+        # Lock a separate file: the state file gets replaced, and reading faults may lock the
+        # folder.
         lock = os.open(path.with_suffix(".lock"), os.O_RDONLY | os.O_CREAT, 0o666)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -103,7 +104,7 @@ class HostEngine(EmbeddedEngine):
             os.close(lock)
 
     def groups(self) -> dict[int, tuple[str, list[int]]]:
-        """What ``dcgmi group -l`` would show, less the built-in groups."""
+        """The groups that ``dcgmi group -l`` would show, without the built-in ones."""
         with self.tables() as tables:
             return {int(key): (row["name"], row["gpus"]) for key, row in tables.groups.items()}
 
@@ -112,7 +113,7 @@ class HostEngine(EmbeddedEngine):
             return list(tables.jobs)
 
     def add_group(self, name: str, gpu_ids: Sequence[int]) -> int:
-        """A group that outlives its maker, as dcgmi's do."""
+        """Add a group that outlives its creator, as dcgmi does."""
         with self.tables() as tables:
             return tables.add_group(name, gpu_ids, None)
 

@@ -13,7 +13,7 @@ from gisagent.simulator.spec import Card
 from gisagent.sources.dcgm.blanks import FLOAT_BLANK, INT32_BLANK, INT64_BLANK
 
 _COMPUTE_PIDS = 221
-_MOST_PIDS, _MOST_XIDS = 16, 10
+_MAX_PIDS, _MAX_XIDS = 16, 10
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class _Sample:
 
 
 class Watch:
-    """One card's samples. Those older than the keep age vanish without a word."""
+    """A DCGM watch on one card. Samples older than the keep age are silently dropped."""
 
     def __init__(self, simulation: Simulation, card: Card, interval: float) -> None:
         self._simulation, self._card, self._interval = simulation, card, interval
@@ -62,7 +62,7 @@ def usage(gpu_id: int, samples: Sequence[_Sample], start: float, end: float, xid
     def growth(number: int) -> float:
         return values[-1] - values[0] if (values := series(number)) else INT64_BLANK
 
-    def whole(number: int) -> Struct:
+    def int_summary(number: int) -> Struct:
         # With no sample at all these are 0, not blank.
         values = series(number) or [INT32_BLANK if samples else 0]
         return _summary(values, int(sum(values) // len(values)))
@@ -72,20 +72,20 @@ def usage(gpu_id: int, samples: Sequence[_Sample], start: float, end: float, xid
     energy = growth(156)
     if energy == INT64_BLANK and series(155):
         energy = round(mean_power * (samples[-1].time - samples[0].time) * 1_000)
-    pids = list(dict.fromkeys(pid for sample in samples for pid in sample.processes))[:_MOST_PIDS]
+    pids = list(dict.fromkeys(pid for sample in samples for pid in sample.processes))[:_MAX_PIDS]
     return Struct(
         gpuId=gpu_id,
         startTime=round(start * 1e6),
         endTime=round(end * 1e6),
         energyConsumed=energy,
         powerUsage=_summary(power, mean_power),
-        smUtilization=whole(203),
-        memoryUtilization=whole(204),
-        smClock=whole(100),
-        memoryClock=whole(101),
+        smUtilization=int_summary(203),
+        memoryUtilization=int_summary(204),
+        smClock=int_summary(100),
+        memoryClock=int_summary(101),
         pcieReplays=max(series(202), default=INT64_BLANK),
         eccDoubleBit=max(series(311), default=INT32_BLANK),
-        numXidCriticalErrors=min(xids, _MOST_XIDS),
+        numXidCriticalErrors=min(xids, _MAX_XIDS),
         numComputePids=len(pids),
         computePids=[_process(pid, samples) for pid in pids],
         numGraphicsPids=0,

@@ -1,4 +1,4 @@
-"""Stands in for the module ``dcgm_structs``, under its names."""
+"""Simulates the module ``dcgm_structs``, with the same names."""
 
 import ctypes
 from types import SimpleNamespace

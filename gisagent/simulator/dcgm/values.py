@@ -36,7 +36,7 @@ def card_values(simulation: Simulation, card: Card) -> dict[int, float | str]:
 
 
 def reply(number: int, value: float | str | None, status: int = 0) -> Struct:
-    """A ``c_dcgmFieldValue_v2``. One that failed carries a plausible 0."""
+    """A ``c_dcgmFieldValue_v2``. As in DCGM, a failed one holds a 0 that looks valid."""
     kind = "s" if number in (50, 54, 57) else "d" if number in _FLOATS else "i"
     if not 0 < number < 2_000:
         status = errors.UNKNOWN_FIELD

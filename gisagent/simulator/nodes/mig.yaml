@@ -1,4 +1,4 @@
-# Two H200s cut into MIG slices, beside a small card that has no MIG.
+# Two H200s split into MIG slices, beside a small card that has no MIG.
 format_version: 1
 driver_version: "580.178.04"
 dcgm: {version: "4.6.0", host_engine: true}
