@@ -1,4 +1,4 @@
-"""A benchmark: each measurement on all GPUs at once, but the links one GPU at a time."""
+"""Runs a benchmark: compute and memory on all GPUs at once, and links on one GPU at a time."""
 
 import itertools
 from collections import deque
@@ -16,10 +16,10 @@ from gisagent.stress.session import Session
 from gisagent.stress.targets import label
 from gisagent.stress.verdict import Outcome, wrong_result
 
-# The power reading is a mean over the last second: only later ones are of this work alone.
+# The driver averages power over the last second, so earlier readings include other work.
 POWER_LAG_SECONDS = 1.1
 BUSY_SECONDS, LINK_SECONDS, PEER_SECONDS = 1.5, 0.15, 0.08
-# The host is busy in spells, so its links are measured several times, seconds apart.
+# Host load comes in bursts, so host links are measured several times, seconds apart.
 LINKS_AFTER = (DTYPES[0], DTYPES[3], "memory")
 SIMULATED_SPEED_UP = 5
 HANG_SECONDS = 60.0
@@ -41,7 +41,7 @@ class _Card:
         self.powers: deque[tuple[float, float]] = deque(maxlen=1_000)
 
     def take(self, name: str, reply: Message) -> None:
-        """Of a measurement that is repeated the best counts, unless one of them fails."""
+        """Record a result. A repeated measurement keeps its best rate, unless one attempt fails."""
         earlier = self.rates.pop(name, None)
         if reply["event"] == "measured":
             rate = self.rate(name, reply)
@@ -86,11 +86,11 @@ class _Card:
         rates, stand_in = reply["rates"], self.gpu_run.stand_in
         if stand_in:
             rates = [stand_in.rate(name)]
-        # At the power cap the clock swings, which a mean evens out and a median does not.
+        # At the power cap the clock oscillates. A mean smooths that, and a median does not.
         value = max(rates) if name in HOST_COPIES else fmean(sorted(rates)[1:-1] or rates)
         start = reply["began"] + (0 if stand_in else POWER_LAG_SECONDS)
         watts = [power for when, power in self.powers if start <= when <= reply["ended"]]
-        # A slice has no power of its own, and a link's cost is mostly outside the card.
+        # A slice has no power reading, and most of a link's power is used outside the card.
         known = watts and all(watts) and not self.gpu_run.gpu.parent_uuid
         per_joule = value / fmean(watts) if known and name in (*DTYPES, "memory") else None
         return Rate(value, (max(rates) - min(rates)) / value, per_joule)
@@ -151,7 +151,7 @@ class _Bench:
         card.gpu_run.order(measure=name, seconds=seconds / speed_up, **between)
 
     def _read_link(self, card: _Card) -> None:
-        """An idle card lowers its link, so the worker keeps it busy until its next order."""
+        """Read the PCIe link state while the worker copies data: an idle card slows its link."""
         card.gpu_run.show_load(1)
         card.gpu_run.order(keep_copying=True)
         if self._await([card]):
@@ -160,7 +160,7 @@ class _Bench:
             card.link |= {name: int(values[name]) for name in LINK if name in values}
 
     def _measure_peers(self, cards: Sequence[_Card]) -> None:
-        """One worker sees all the cards, so what befalls it is not just its own card's doing."""
+        """Measure GPU-to-GPU copies. One worker uses all cards, so any of them can fail it."""
         leader = cards[0]
         for card in cards:
             if card.gpu_run.worker:  # A card in exclusive mode admits one process at a time.
@@ -221,7 +221,7 @@ def _blame_link(sender: _Card, receiver: _Card, what: str) -> None:
 
 
 def run_bench(session: Session, show: Callable[[str], None]) -> Report:
-    """``show`` is told the name of each step as it begins."""
+    """Run the benchmark. ``show`` is called with the name of each step as it begins."""
     bench = _Bench(session, show)
     bench.run()
     session.read_to_the_end()

@@ -1,19 +1,19 @@
-"""Holding a utilisation or a power by feedback on the measured value."""
+"""A feedback controller that holds a target utilization or power."""
 
 from collections import deque
 
 MIN_DUTY = 0.002
-# The driver averages what it reports over up to a second, so a reading answers the duty of
-# the last second rather than the latest one.
+# The driver averages over up to a second, so a reading reflects the duty cycle of the last second,
+# not the current one.
 READING_SECONDS = 1.0
 SETTLE_SECONDS = 0.6
 
 
 class DutyControl:
-    """Finds the share of time to work at which a reading meets ``target``.
+    """Finds the duty cycle (the share of time spent working) at which a reading meets ``target``.
 
-    The reading rises from about ``idle`` with no work to about ``full`` with no rest. Those two
-    only set how fast the target is reached, not where the reading ends up.
+    The reading is about ``idle`` at duty 0 and about ``full`` at duty 1. These estimates affect
+    only how fast the controller converges, not its final value.
     """
 
     def __init__(self, target: float, idle: float, full: float) -> None:
@@ -24,7 +24,7 @@ class DutyControl:
         self._history: deque[tuple[float, float, float]] = deque()
 
     def update(self, seconds: float, reading: float | None) -> float:
-        """The duty from now on, given a reading taken ``seconds`` into the load."""
+        """The new duty cycle, given a reading taken ``seconds`` after the load began."""
         elapsed = seconds - (self._history[-1][0] if self._history else 0.0)
         if elapsed <= 0:
             return self.duty

@@ -1,4 +1,4 @@
-"""One GPU under stress: its duty, its totals and its outcome."""
+"""Controls the stress load on one GPU, and collects its totals and outcome."""
 
 from dataclasses import asdict
 from typing import Any
@@ -15,12 +15,12 @@ from gisagent.stress.verdict import Outcome, check_work
 POWER_LAG_SECONDS = 1.5
 SETTLE_SECONDS = 5.0
 MISSED_POINTS, MISSED_POWER_RATIO = 0.03, 0.05
-# A worker speaks several times a second, so this much silence is a hang.
+# A worker reports several times a second, so this long without a message is a hang.
 HANG_SECONDS = 60.0
 LAST_CHECKS_SECONDS = 15.0
-# The worker's clock runs on while a whole job is suspended, and ours does not.
+# While the whole job is suspended, the worker's clock keeps running and ours does not.
 SUSPENDED_SECONDS, SUSPENDED_RATIO = 30.0, 0.02
-# The simulated card is as busy as ordered; the CPU need not be.
+# Under the simulator the card shows the full duty cycle, so the CPU can do less work.
 CPU_DUTY = 0.1
 
 
@@ -42,7 +42,7 @@ class Load:
     def __init__(self, gpu_run: GpuRun, plan: LoadPlan) -> None:
         self.gpu_run, self._plan = gpu_run, plan
         self.totals: dict[str, Any] = {}
-        # Since the load began; None before.
+        # Seconds since the load began; None before that.
         self.seconds: float | None = None
         self.recent_rate: float | None = None
         self._duty = 1.0
@@ -79,7 +79,7 @@ class Load:
                 "sharers": gpu_run.target.memory_sharers,
                 "memory_unknown": "memory_total_bytes" not in gpu_run.values
                 and not gpu_run.gpu.memory_total_bytes,
-                # The others strike under load; this one must be in the reference too.
+                # Other faults are injected under load. "repeat" must also affect the reference.
                 "fault": plan.inject_fault if plan.inject_fault == "repeat" else None,
             },
         )
@@ -91,7 +91,7 @@ class Load:
         self._order_duty()
 
     def stop(self) -> None:
-        """An interruption: a worker under load still makes its last checks."""
+        """Interrupt the run. A worker under load still does its final checks."""
         if self.seconds is None:
             self.gpu_run.end()
         elif not self._stopping:
@@ -154,7 +154,7 @@ class Load:
             return False
         if plan.power:
             full = values.get("power_limit_watts", 2 * plan.power)
-            # Right after another run the reading is still that run's.
+            # Just after another run, the power reading is still high.
             idle = min(values["power_watts"], full / 5)
             self._control = DutyControl(plan.power, idle, full * 1.2)
         elif plan.utilization and "utilization_ratio" in values:

@@ -1,4 +1,4 @@
-"""What load was asked for, parsed before any driver is touched."""
+"""Parses the options of a stress run. It needs no driver."""
 
 import re
 from collections.abc import Callable
@@ -26,7 +26,7 @@ _MEMORY = re.compile(r"([0-9]{1,15}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})\s*(%|b|[kmgt]
 
 @dataclass(frozen=True)
 class Memory:
-    """A share of what is free, or a size. Neither means the worker's default."""
+    """How much memory to test: a share of free memory, or bytes. With neither, the default."""
 
     share: float | None = None
     size: int | None = None
@@ -56,7 +56,7 @@ class LoadPlan:
 
 
 def parse_plan(*, fp16: bool = False, **typed: str | None) -> LoadPlan:
-    """From the options' text, by their names. None was not given."""
+    """Build a plan from option strings, keyed by option name. None means not given."""
     values: dict[str, Any] = {}
     for name, text in typed.items():
         if text is not None:

@@ -1,4 +1,4 @@
-"""The parent's end of a worker: finding its interpreter, starting it, hearing it, ending it."""
+"""Starts a torch worker process, exchanges messages with it, and stops it."""
 
 import contextlib
 import importlib.util
@@ -40,7 +40,7 @@ def torch_advice(python: str) -> str:
 
 
 def find_python(settings: Settings) -> str:
-    """The interpreter for the workers. Whether another one has torch shows when it starts."""
+    """The Python for the workers. One named by --python is checked for torch only at start."""
     if settings.python is None:
         if importlib.util.find_spec("torch") is None:
             advice = torch_advice(sys.executable)
@@ -56,7 +56,7 @@ def find_python(settings: Settings) -> str:
 
 
 class Worker:
-    """A torch process that sees only the GPUs of ``uuids``, or with None those that we see.
+    """A torch process that sees only the GPUs in ``uuids``, or the same as we do if that is None.
 
     Start it from a thread that outlives it: the kernel kills it when that thread ends.
     """
@@ -90,7 +90,7 @@ class Worker:
         return self._process.pid
 
     def order(self, **values: object) -> None:
-        """Never blocks. A worker that is dead or stuck shows as such by its replies."""
+        """Send a command without blocking. A dead or stuck worker is detected from its replies."""
         with contextlib.suppress(OSError, ValueError):
             os.write(self._orders.fileno(), json.dumps(values).encode() + b"\n")
 
@@ -102,7 +102,7 @@ class Worker:
             return None
 
     def kill(self) -> None:
-        """Does not wait: a process that is stuck in the driver outlives SIGKILL."""
+        """Kill the worker without waiting: a process stuck in the driver survives SIGKILL."""
         with contextlib.suppress(OSError):
             self._orders.close()
         self._process.kill()
@@ -115,7 +115,7 @@ class Worker:
         printed: deque[str] = deque(maxlen=1)
         with self._replies:
             for raw in self._replies:
-                # A library's unfinished line may stand before a reply.
+                # A library may have printed a partial line before the reply.
                 other, mark, reply = raw.decode(errors="replace").partition('{"event": ')
                 if other.strip():
                     printed.append(other.strip()[:300])

@@ -13,7 +13,7 @@ from gisagent.stress.load import Load
 from gisagent.stress.plan import LoadPlan
 from gisagent.stress.session import Session
 
-# The load starts on all cards together, but a card that is this late holds nobody up.
+# The load starts on all cards together, but we wait only this long for a late card.
 LATE_SECONDS = 30.0
 PUBLISH_SECONDS = 2.0
 
@@ -43,7 +43,7 @@ class Progress:
         return min(1.0, (self.seconds or 0) / self.duration) if self.duration else None
 
     def values(self, card: CardProgress) -> Mapping[str, float]:
-        """A GPU's readings; a slice has its card's where it has none of its own."""
+        """A GPU's readings. A slice takes those that it lacks from its card."""
         uuids = (card.gpu.parent_uuid, card.gpu.uuid)
         samples = (self.snapshot.samples.get(uuid or "") for uuid in uuids)
         return {name: value for s in samples if s for name, value in s.values.items()}
@@ -52,7 +52,7 @@ class Progress:
 def run_stress(
     session: Session, plan: LoadPlan, watchers: Sequence[Callable[[Progress], None]]
 ) -> Report:
-    """The ``watchers`` are called with each new round of readings."""
+    """Run the stress test. The ``watchers`` are called after each round of readings."""
     loads = [Load(gpu_run, plan) for gpu_run in session.gpu_runs]
     for load in loads:
         load.start(session.python)
@@ -79,7 +79,7 @@ def run_stress(
                 published = time.monotonic()
     session.read_to_the_end()
     report = session.conclude([load.outcome() for load in loads])
-    if not plan.inject_fault:  # A rehearsal must raise no alert about a sound card.
+    if not plan.inject_fault:  # An injected fault must not raise an alert on a healthy card.
         session.publish("stress_result", _result_for_daemon(report))
     return report
 

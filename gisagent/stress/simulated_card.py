@@ -1,9 +1,9 @@
-"""Ties a worker on the CPU to the simulated card that it stands in for."""
+"""Connects a worker that runs on the CPU to its simulated card."""
 
 from gisagent.simulator.simulation import Simulation
 
-# A CPU shared among workers says nothing about the simulated cards, and would make outliers
-# of them by chance. Their speeds follow their simulated clock and size instead.
+# Speeds are computed from the simulated clock and card size. Real speeds on a shared CPU would make
+# cards outliers by chance.
 _FULL_SIZE_RATES = {
     "fp64": 50e12,
     "fp32": 50e12,
@@ -34,7 +34,7 @@ class SimulatedCard:
         self._simulation.clear_load(pid)
 
     def new_fault(self) -> str | None:
-        """A fault that the simulation has for this worker, each once."""
+        """The next simulated fault for this worker. Each is returned once."""
         kinds = [
             str(f.details.get("fault")) for f in self._simulation.faults("worker_fault", self._uuid)
         ]
@@ -46,7 +46,7 @@ class SimulatedCard:
         return kind
 
     def rate(self, name: str) -> float:
-        """The simulated speed of a measurement. Ask while the load is on: clocks follow it."""
+        """The simulated speed of a measurement. Call it under load, which sets the clocks."""
         values = self._simulation.readings(self._card)
         if name == "peer":
             return _PEER_BYTES_PER_SECOND

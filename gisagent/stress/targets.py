@@ -1,4 +1,4 @@
-"""Which GPUs get a load, and why the others that were asked for do not."""
+"""Chooses the GPUs to load, and gives the reason for each one that is skipped."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from gisagent.sources.machine import Machine
 from gisagent.stress.causes import broken, ended
 from gisagent.util.errors import UnavailableError
 
-# Parts of a desktop that the driver may list as compute processes. The kernel keeps 15 letters.
+# Desktop programs that the driver may list as compute processes. Names are cut to 15 characters.
 DESKTOP = re.compile(
     r"(gnome|kwin|plasma|cosmic|mutter|xdg|snapd)[-_].*|plasmashell|Xorg|Xwayland|Hyprland|sway"
     r"|nautilus|ptyxis|gjs|chrome|chromium.*|firefox.*|msedge|brave|code|electron|steamwebhelper"
@@ -25,7 +25,7 @@ DESKTOP = re.compile(
 @dataclass(frozen=True)
 class Target:
     gpu: Gpu
-    # Set where the GPU is not loaded at all.
+    # Set if the GPU is skipped.
     skipped: Verdict | None = None
     warnings: tuple[Reason, ...] = ()
     desktop_pids: frozenset[int] = frozenset()
@@ -34,7 +34,7 @@ class Target:
 
 
 def label(gpu: Gpu) -> str:
-    """A GPU's name with the numbers that people know it by."""
+    """A GPU's name with its torch index, nvidia-smi index and location."""
     numbers = {"torch": gpu.index.torch, "nvidia-smi": gpu.index.nvidia_smi}
     parts = [f"{name} {number}" for name, number in numbers.items() if number is not None]
     parts.append(place(gpu))
@@ -49,9 +49,10 @@ def place(gpu: Gpu) -> str:
 
 
 def all_ours(gpu_map: GpuMap, offered: Sequence[Gpu]) -> list[Gpu]:
-    """What someone who names no GPU expects a verdict on: more than CUDA has ``offered``.
+    """The GPUs that need a verdict when the user selects none.
 
-    CUDA leaves out a broken card, and beside one MIG slice every other slice and card.
+    These can be more than CUDA has ``offered``: it omits broken cards, and if it uses a MIG slice,
+    it omits every other slice and card.
     """
     seen = [card for card in gpu_map if card.state != "hidden" and not _only_in_dcgm(card)]
     listed = gpu_map.cuda_environment.get("CUDA_VISIBLE_DEVICES")
@@ -60,9 +61,9 @@ def all_ours(gpu_map: GpuMap, offered: Sequence[Gpu]) -> list[Gpu]:
         return [*offered, *seen]
     entries = set((listed or "").split(","))
     named = [gpu for gpu in loadable(seen) if gpu.uuid in entries]
-    # CUDA numbers the cards that are left, so only a shortfall shows that a broken one is ours.
+    # CUDA renumbers the remaining cards, so only a low count shows that a broken card is ours.
     promised = len(allocated or ()) if listed is None else sum(map(str.isdecimal, entries))
-    # If CUDA itself is down, it offers none, and that shows nothing.
+    # If CUDA is down it offers no cards, so its count proves nothing.
     short = promised > len(offered) if _cuda_down(gpu_map) is None else promised >= len(seen)
     given = (card for card in seen if short or card.index.slurm in (allocated or ()))
     # A card that CUDA numbers is ours even if NVML finds it broken.
@@ -76,13 +77,13 @@ def _cuda_down(gpu_map: GpuMap) -> str | None:
 
 
 def _only_in_dcgm(card: Gpu) -> bool:
-    """A host engine also sees the cards of other containers."""
+    """True if only DCGM sees the card. A host engine also sees other containers' cards."""
     index = card.index
     return index.dcgm is not None and index.nvml is None and index.minor is None
 
 
 def loadable(selected: Sequence[Gpu]) -> tuple[Gpu, ...]:
-    """A card in MIG mode runs nothing itself, so it stands for its slices."""
+    """Replace each card in MIG mode with its slices: the card itself cannot run work."""
     return tuple(dict.fromkeys(part for gpu in selected for part in gpu.mig or (gpu,)))
 
 
@@ -105,7 +106,7 @@ def choose(gpus: Sequence[Gpu], snapshot: Snapshot, machine: Machine, named: boo
 
 
 def computing(snapshot: Snapshot, gpu: Gpu, desktop: frozenset[int]) -> list[int] | None:
-    """The PIDs that compute on a GPU, where the driver says."""
+    """The PIDs of a GPU's compute processes, except the desktop's. None if unknown."""
     sample = snapshot.samples.get(gpu.uuid or "")
     if sample is None or sample.processes is None:
         return None
@@ -120,7 +121,7 @@ def shared(message: str) -> Reason:
 def _access(
     gpu: Gpu, snapshot: Snapshot, desktop: frozenset[int], named: bool
 ) -> tuple[Verdict | None, tuple[Reason, ...]]:
-    """Why the GPU is skipped, if it is, and else what to warn of."""
+    """The verdict if the GPU must be skipped, or else any warnings about it."""
     if skipped := _out_of_reach(gpu, snapshot.map):
         return skipped, ()
     others = computing(snapshot, gpu, desktop)
@@ -145,8 +146,8 @@ def _out_of_reach(gpu: Gpu, gpu_map: GpuMap) -> Verdict | None:
     if gpu.mig_enabled and not gpu.parent_uuid:
         message = "skipped: it is in MIG mode and has no slices"
         return ended("inconclusive", "skipped", message, "Create a slice, or leave MIG mode.")
-    # A worker pinned by UUID could reach any card, and a scheduler may rely on this variable
-    # alone. CUDA numbers only one of several slices in it, so those are looked for by name.
+    # A worker pinned by UUID could open any card, but this variable may be the scheduler's only
+    # isolation. CUDA numbers only one of several listed slices, so match slices by UUID.
     allowed = gpu_map.cuda_environment.get("CUDA_VISIBLE_DEVICES")
     if allowed is not None and gpu.index.cuda is None and gpu.uuid not in allowed.split(","):
         if down := _cuda_down(gpu_map):

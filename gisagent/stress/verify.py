@@ -1,7 +1,7 @@
-"""Proof of the torch indices: what torch says, and where its allocations really land.
+"""Verifies the torch indices, from torch's UUIDs and from where its allocations appear.
 
-Activity would not do as proof, since a neighbour can cause it. Allocations of random sizes that
-come and go on our word are a code that no neighbour repeats.
+Utilization is no proof, because another process can cause it. No other process will repeat our
+sequence of random allocation sizes.
 """
 
 import random
@@ -20,10 +20,10 @@ from gisagent.util.errors import UnavailableError
 MIB = 2**20
 # From 10 MiB up, torch asks the driver for just the multiple of 2 MiB that is needed.
 SIZES = range(10 * MIB, 66 * MIB, 2 * MIB)
-SIGHTINGS_NEEDED = 3
+MATCHES_NEEDED = 3
 
-# A GPU's memory in use: all of it (None), or one process's. In a container the driver's PIDs are
-# not ours, so every process is a candidate.
+# Identifies a memory reading: a whole GPU's (None) or one PID's. In a container the driver's PIDs
+# differ from ours, so every process is a candidate.
 Gauge = tuple[str, int | None]
 
 
@@ -38,7 +38,7 @@ class Verification:
 
 
 def verify(node: Node) -> dict[str, Verification]:
-    """For each GPU that the map gives a torch index, by UUID."""
+    """Verify each GPU that has a torch index in the map. The results are keyed by UUID."""
     gpu_map, simulation = node.map(), node.simulation
     numbered = {gpu.index.torch: gpu for gpu in gpu_map.devices() if gpu.index.torch is not None}
     python = find_python(node.settings)
@@ -83,7 +83,7 @@ class _Probe:
         return _gauges(self._node.snapshot(everything=True))
 
     def _held(self, index: int, size: int) -> None:
-        """A real card shows the allocation by itself."""
+        """Hook for the simulator. A real card shows the allocation without help."""
 
 
 class _SimulatedProbe(_Probe):
@@ -131,7 +131,7 @@ def _verify(probe: _Probe, index: int, gpu: Gpu, said: list[str | None]) -> Veri
 
 def _find_allocations(probe: _Probe, index: int) -> list[str]:
     """The GPUs whose memory rises and falls with what torch allocates on ``index``."""
-    probe.hold(index, SIZES[0])  # The first allocation also pays for the context.
+    probe.hold(index, SIZES[0])  # The first allocation also creates the context.
     before = probe.hold(index, 0)
     sightings: Counter[Gauge] = Counter()
     for size in random.sample(SIZES, len(SIZES)):
@@ -141,7 +141,7 @@ def _find_allocations(probe: _Probe, index: int) -> list[str]:
             for gauge, used in during.items()
             if all(abs(used - idle.get(gauge, 0) - size) < MIB for idle in (before, after))
         )
-        if seen := [uuid for (uuid, _), count in sightings.items() if count >= SIGHTINGS_NEEDED]:
+        if seen := [uuid for (uuid, _), count in sightings.items() if count >= MATCHES_NEEDED]:
             return seen
         before = after
     return []

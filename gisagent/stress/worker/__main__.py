@@ -27,7 +27,7 @@ def main() -> None:
         importlib.import_module(PACKAGE + ".context").make_early()
     stage = "import"
     try:
-        gc.disable()  # Importing torch makes a great many objects, and no garbage to speak of.
+        gc.disable()  # Importing torch creates many objects, but almost no garbage.
         task = importlib.import_module(PACKAGE + "." + plan["task"])
         gc.freeze()
         gc.enable()
@@ -36,7 +36,7 @@ def main() -> None:
     except Exception as error:
         text = f"{type(error).__name__}: {error}"
         channel.send("error", stage=stage, text=text, python=sys.executable)
-    # Tearing down CUDA can hang on a sick card; the kernel frees everything anyway.
+    # CUDA's teardown can hang on a faulty card, and the kernel frees everything anyway.
     os._exit(0)
 
 

@@ -33,7 +33,7 @@ class WrongResultError(Exception):
 def _rates(
     device: Device, once: Callable[[], object], amount: int, seconds: float
 ) -> dict[str, Any]:
-    """Rates of `amount` for each call of `once`, in several samples after a warm-up."""
+    """Sample the rate of `once` after a warm-up. Each call does `amount` of work."""
 
     def sample(count: int) -> float:
         def repeat() -> None:
@@ -56,10 +56,11 @@ def _rates(
 def _peak_rates(
     device: Device, source: torch.Tensor, target: torch.Tensor, seconds: float
 ) -> dict[str, Any]:
-    """The fastest copy of each of several batches, and last one copy of the whole.
+    """Host link rates: the fastest small copy of each batch, then one copy of the whole buffer.
 
-    Others' use of the host's memory slows a long copy by up to 40%. A piece that goes to and fro
-    can stay in the CPU's cache, and is hardly slowed. On a very fast link the whole wins.
+    Other processes' memory traffic slows a long copy by up to 40%. A small piece copied back and
+    forth can stay in the CPU's cache, and is hardly slowed. On a very fast link the whole buffer is
+    faster.
     """
     here, there = source[: PIECE_BYTES // 8], target[: PIECE_BYTES // 8]
     trip = [partial(to.copy_, of, non_blocking=True) for of, to in ((here, there), (there, here))]

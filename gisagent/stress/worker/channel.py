@@ -1,4 +1,4 @@
-"""JSON lines to and from the parent, and dying with it."""
+"""Exchanges JSON lines with the parent, and exits when the parent dies."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def open_to_parent() -> Channel:
 
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # What libraries print must not land among the replies.
-    replies.write("\n")  # Ends whatever a site's start-up script left unfinished.
+    replies.write("\n")  # Ends any partial line printed by a site's start-up script.
     channel = Channel(replies.write)
 
     def listen() -> None:

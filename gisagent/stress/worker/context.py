@@ -15,7 +15,7 @@ def make_early() -> None:
 
 
 def _make() -> None:
-    # torch's libraries load first: they may bring a libcuda, and may call it as they load.
+    # Wait for torch's libraries: they may bundle a libcuda, and may call it as they load.
     while "torch._C" not in sys.modules:
         time.sleep(0.01)
     # Whatever fails here fails again in torch, which says why.

@@ -50,7 +50,7 @@ class Device:
         return free.value // self._sharers
 
     def spare_bytes(self) -> int:
-        """What is free, less room to do again whatever this process has done so far."""
+        """Free memory, minus this process's peak temporary use and a margin."""
         free = self.free_bytes()
         if self.simulated:
             return free
@@ -74,7 +74,7 @@ class Device:
             return float(start.elapsed_time(end)) / 1000
 
     def timed_each(self, works: Sequence[Callable[[], object]]) -> list[float]:
-        """As `timed`, with all of them queued at once, so that the device waits for none."""
+        """Like `timed` for each item, but all are queued at once, so the device never idles."""
         if self.simulated:
             return [self.timed(work) for work in works]
         with torch.cuda.device(self.where):
@@ -92,7 +92,7 @@ def as_words(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.view(-1)
     try:
         return flat.view(torch.int64)
-    except RuntimeError:  # Old torch keeps the element size, and so must an odd length.
+    except RuntimeError:  # Old torch cannot change the element size, nor can an odd length.
         return as_bits(flat)
 
 

@@ -1,4 +1,4 @@
-"""Faults on demand, to show that the checks catch them. None touches the hardware."""
+"""Injects faults, to show that the checks catch them. None affects the hardware."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 
 from .device import as_bits
 
-# What torch raises in the field, for rehearsing on the simulator.
+# Real error messages from torch, for use with the simulator.
 START_ERRORS = {
     "no-cuda": "CUDA driver initialization failed, you might not have a CUDA gpu.",
     "no-kernel": "CUDA error: no kernel image is available for execution on the device",
@@ -28,7 +28,7 @@ def flip_bit(tensor: torch.Tensor, draw: random.Random) -> None:
 
 
 class Fault:
-    """Strikes once, when the load next goes on; only `repeat` is in every product."""
+    """An injected fault. It fires once, in the next burst; `repeat` affects every product."""
 
     def __init__(self, kind: str | None, seed: int) -> None:
         self._seed = seed
@@ -41,7 +41,7 @@ class Fault:
             raise RuntimeError(START_ERRORS[kind])
 
     def tamper(self, result: torch.Tensor) -> None:
-        """Spoils a product before it is checked."""
+        """Corrupt a product before it is checked."""
         if self.kind is None:
             return
         draw = random.Random(self._seed)

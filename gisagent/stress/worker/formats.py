@@ -1,4 +1,4 @@
-"""The number formats, and the shape of product that keeps a card busiest in each."""
+"""The number formats, and the matrix shape that loads a card most in each."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class Format(NamedTuple):
     operand: str  # torch's names for the types
     result: str
     capability: tuple[int, int]  # the first GPU generation that has it
-    depth: int  # inner dimension: deep products make checking the result cheap beside them
+    depth: int  # inner dimension: a large one makes the check cheap relative to the product
     layout: str  # which operands are transposed, as in BLAS: the fastest for this format
     exact_bits: int  # integers of this width give known answers with no rounding at all
     tolerance: float  # checksum error allowed, in standard deviations of a checksum
@@ -49,11 +49,14 @@ class UnsupportedError(Exception):
 
 
 def hardest(device: Device) -> str:
-    """Tensor cores draw the most power. Before Volta, and on the GTX 16 series, there are none."""
+    """The format that draws the most power: one that uses tensor cores, if the card has them.
+
+    Cards before Volta, and the GTX 16 series, have none.
+    """
     if device.simulated or device.capability < (7, 0) or "GTX" in device.name:
         return "fp32"
-    # These hold the very limit in fp64, and stay 1 to 7% under it in the narrow formats.
-    # Their fp64 is no guide to other Hopper cards: the H20 and H800 have almost none.
+    # The H100 and H200 reach their power limit in fp64, and stay 1 to 7% below it in narrower
+    # formats. This is not true of all Hopper cards: the H20 and H800 have almost no fp64.
     return "fp64" if re.search("H[12]00", device.name) else "fp16"
 
 
@@ -90,7 +93,7 @@ def choose_shape(row: Format, device: Device, size: int | None, paced: bool = Fa
     # Rows in proportion to the multiprocessors leave none idle in the last wave of tiles.
     # cuBLAS's fastest tf32 kernel is the exception: it is chosen for a square result.
     shape = Shape(4096 if row.name == "tf32" else 64 * device.processors, row.depth, 4096)
-    if paced:  # Products of about a millisecond, to rest between them many times in a reading.
+    if paced:  # Products of about a millisecond allow many pauses within one reading.
         shape = Shape(shape.rows, row.depth // 8, 4096 if row.depth > 16384 else 1024)
     budget = device.free_bytes() // 12
     while operand_bytes(row, shape) > budget and shape.columns > 256:

@@ -1,6 +1,6 @@
-"""The stress task: checked products and the memory test, at the duty that the parent orders.
+"""The stress task: verified matrix products and a memory test, at the parent's duty cycle.
 
-Orders: `{"duty": 0..1}`, repeated as a sign of life, `{"fault": KIND}`, `{"stop": true}`.
+Orders: `{"duty": 0..1}`, repeated as a heartbeat, `{"fault": KIND}`, `{"stop": true}`.
 Replies: `ready`, then `progress` several times a second, then `done`.
 """
 
@@ -19,13 +19,13 @@ from .memory import MemoryTest
 from .products import Products
 
 BURST_SECONDS = 0.2  # At full load the device waits for the host once in this time.
-# The power sensor takes brief samples. Rests must be briefer still, or it sees either all
-# or nothing, and its mean wanders by a tenth.
+# The power sensor takes short samples. Pauses must be shorter still, or each sample sees either
+# full load or idle, and the mean varies by 10%.
 REST_SECONDS = 0.0005
 LONGEST_REST_SECONDS = 3.0
 PROGRESS_SECONDS = 0.15
-PROOF_SECONDS = 300.0  # New operands, and the known answer again on a card that is now hot.
-# With the parent silent (Ctrl-Z), nobody watches the temperature: the load waits for it.
+PROOF_SECONDS = 300.0  # How often to renew the operands and repeat the known-answer test.
+# Pause if the parent is silent this long (Ctrl-Z): nothing is monitoring the temperature.
 UNWATCHED_SECONDS = 10.0
 DEFAULT_MEMORY_SHARE = 0.9
 SHARED_MEMORY_SHARE = 0.25  # Where the card's memory is the host's, 90% would starve the host.
@@ -72,7 +72,7 @@ class Load:
         }
 
     def cycle(self, duty: float) -> None:
-        """One burst of work, and the rest that makes it `duty` of the time."""
+        """Do one burst of work, then pause so that work takes the fraction `duty` of the time."""
         began = time.monotonic()
         self.fault.strike(block.words for block in self._memory.blocks)
         burst = min(BURST_SECONDS, REST_SECONDS * duty / max(1 - duty, 1e-9))
@@ -88,7 +88,7 @@ class Load:
         if self.seconds - self._proven_at > PROOF_SECONDS:
             self._prove_again()
 
-        # Sleep overshoots and the host takes its time, so the rest is kept as a running debt.
+        # Sleeps overshoot and the host adds delays, so carry the idle time owed to the next cycle.
         self._idle_debt += spent / duty
         rest = self._idle_debt - (time.monotonic() - began)
         if rest > 0 and duty < 1:
@@ -98,7 +98,7 @@ class Load:
         self.seconds += elapsed
 
     def finish(self) -> None:
-        """Checks what rested in memory under load, and the known answer while the card is hot."""
+        """Check all memory, and repeat the known-answer test while the card is hot."""
         self._memory.sweep()
         self._prove_again()
 

@@ -1,7 +1,7 @@
 """The memory test: a pattern made from each word's address, then its inverse.
 
-A word holds `key[row] ^ key[column]`, so no two hold the same and a wrong address shows.
-It rests there while the products heat the card, until its block's turn comes again.
+A word holds `key[row] ^ key[column]`, so all words differ and an addressing fault is detected. The
+pattern stays in place while the products heat the card, until its block is checked again.
 """
 
 from __future__ import annotations
@@ -65,8 +65,8 @@ class MemoryTest:
         return seconds
 
     def _visit(self, block: Block) -> None:
-        # torch cannot compare with a pattern without storing it. Removing the column's part
-        # in place leaves each row one value, which its minimum and maximum both must be.
+        # torch cannot compare with a pattern without storing it. XORing out the column keys in
+        # place leaves one value per row, which must equal both the row's minimum and its maximum.
         block.words.bitwise_xor_(block.column_keys)
         low, high = _row_range(block.words)
         bad_rows = (low != block.row_keys) | (high != block.row_keys)
@@ -90,7 +90,7 @@ class MemoryTest:
     def _note_fault(self, block: Block, bad_rows: torch.Tensor) -> None:
         rows = bad_rows.nonzero().view(-1)
         count = 0
-        for some in rows.split(64):  # Little memory is left for working.
+        for some in rows.split(64):  # Little memory is free for temporaries.
             count += int((block.words[some] != block.row_keys[some, None]).sum())
         # A word that read wrong once and right the next time is a fault all the same.
         self.wrong_words += max(count, 1)
@@ -122,7 +122,7 @@ def _allocate(device: Device, wanted_bytes: int) -> list[Block]:
         except RuntimeError as error:
             if "out of memory" not in str(error):
                 raise
-            del blocks[-1:]  # A neighbour took what was free: leave room to work in.
+            del blocks[-1:]  # Another process took the free memory: release a block to work in.
             break
         blocks.append(Block(words, taken))
         taken += rows

@@ -1,4 +1,4 @@
-"""Matrix products, each compared bit for bit on the device with a proven reference."""
+"""Matrix products, each compared bit for bit on the device with a verified reference."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from .device import Device, as_bits, as_words
 from .faults import Fault
 from .formats import Format, Shape
 
-# Products take turns between two views of the left operand, this many rows apart. Their
-# results differ everywhere, so a tile that was never written cannot pass as the last one.
+# Products alternate between two views of the left operand, this many rows apart. Their results
+# differ everywhere, so a tile left over from the previous product fails the check.
 SHIFT = 64
 
 
@@ -70,7 +70,7 @@ class Products:
                 setattr(settings, f"allow_{flag}_reduced_precision_reduction", False)
 
     def prove(self) -> str | None:
-        """Draws new operands and makes their references. Returns what was wrong, if anything."""
+        """Generate new operands and verify their references. Returns the error, if any."""
         answer = self._references[0]
         reference.pose_known_answer(self._lefts[0], self._right, answer, self._format.exact_bits)
         self.multiply(0)
