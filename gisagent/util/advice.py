@@ -1,4 +1,4 @@
-"""Commands to put in a message, which work as they stand."""
+"""Shell commands for error messages, ready to copy and run."""
 
 import importlib.util
 import shlex
@@ -7,7 +7,7 @@ import sys
 
 
 def install_command(package: str, python: str = sys.executable) -> str:
-    """It names the package, never an extra of ours: gisagent is not on PyPI."""
+    """The command that installs a package. Not as a gisagent extra: gisagent is not on PyPI."""
     shown = shlex.quote(python)
     command = f"{shown} -m pip install {package}"
     # uv leaves pip out of the environments that it makes.

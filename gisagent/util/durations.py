@@ -1,4 +1,4 @@
-"""Durations as people type them."""
+"""Parses durations typed by users."""
 
 import re
 

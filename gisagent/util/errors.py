@@ -14,4 +14,4 @@ class UsageError(GisagentError, ValueError):
 
 
 class UnavailableError(GisagentError):
-    """The request is sound, but this node cannot do it: no driver, no torch, no engine."""
+    """The request is valid, but this node cannot do it: no driver, no torch, no engine."""

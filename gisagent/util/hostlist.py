@@ -14,12 +14,12 @@ _RANGE = re.compile(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*")
 
 
 def expand_hostlist(text: str) -> tuple[str, ...] | None:
-    """Every name, once and in order. None if it is no node list, or one past the limits."""
+    """The unique node names, in order. None if the list is malformed or too large."""
     if len(text) > MAX_CHARACTERS or _ITEM.sub("", text).replace(",", "").strip():
         return None
     names: list[str] = []
     for item in _ITEM.findall(text):
-        # Plain text and the insides of brackets take turns.
+        # The parts alternate between plain text and the contents of brackets.
         parts = _BRACKETS.split(item)
         if len(parts) > 9 or sum(map(len, parts[::2])) > MAX_NAME:
             return None

@@ -1,4 +1,4 @@
-"""Quantities and lists as people read them."""
+"""Formats quantities and lists for display."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ UNKNOWN = "-"
 
 
 def scaled(value: float | None, unit: str, base: int = 1000) -> str:
-    """Three or four figures and a prefix: ``7.78 kJ``, ``1.02 GiB``."""
+    """Format with three or four digits and a unit prefix: ``7.78 kJ``, ``1.02 GiB``."""
     if value is None:
         return UNKNOWN
     power = 0
@@ -24,7 +24,7 @@ def size(value: float | None) -> str:
 
 
 def percent(ratio: float | None) -> str:
-    """Only nothing is 0%, and only everything is 100%."""
+    """Format a ratio. Values near the ends show as <1% and >99%, not as 0% and 100%."""
     if ratio is None:
         return UNKNOWN
     return "<1%" if 0 < ratio <= 0.005 else ">99%" if 0.995 <= ratio < 0.9995 else f"{ratio:.0%}"
