@@ -1,7 +1,7 @@
-"""Serving a listening socket so that no client can hold up another.
+"""Serves a listening socket so that no client can block another.
 
-Neither `http.server` nor `asyncio` is used: both load OpenSSL and more, several megabytes that a
-daemon without TLS never needs.
+`http.server` and `asyncio` are avoided: both load OpenSSL and more, several megabytes that a daemon
+without TLS never needs.
 """
 
 import contextlib
@@ -17,16 +17,16 @@ MAX_CONNECTIONS = 256
 REQUEST_SECONDS = 10
 REPLY_SECONDS = 30
 
-# Turns an accepted socket into the one to serve (perhaps TLS), and names who holds it.
+# Wraps an accepted socket if needed (TLS), and returns it with a key that identifies the client.
 Admit = Callable[[socket.socket], tuple[socket.socket, object]]
 
 
 class TooLongError(Exception):
-    """A request passed its limit before it ended."""
+    """A request exceeded the size limit."""
 
 
 class Connections:
-    """A thread for each connection. When full, whoever holds most gives up their oldest."""
+    """One thread per connection. At the limit, the client with the most loses its oldest."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Connections:
         log: Log,
     ) -> None:
         self._listener, self._admit, self._serve, self._log = listener, admit, serve, log
-        self._holders: dict[socket.socket, object] = {}
+        self._clients: dict[socket.socket, object] = {}
         self._lock = threading.Lock()
         # An evicted connection's thread needs a moment to end, hence the margin.
         self._threads = threading.Semaphore(2 * MAX_CONNECTIONS)
@@ -67,27 +67,27 @@ class Connections:
             time.sleep(0.01)
             return
         try:
-            connection, holder = self._admit(accepted)
+            connection, client = self._admit(accepted)
         except OSError:
             accepted.close()
             return
         self._threads.acquire()
         with self._lock:
-            if len(self._holders) >= MAX_CONNECTIONS:
+            if len(self._clients) >= MAX_CONNECTIONS:
                 self._evict()
-            self._holders[connection] = holder
+            self._clients[connection] = client
         try:
             threading.Thread(target=self._run, args=[connection], daemon=True).start()
         except RuntimeError:
-            # The service manager's limit on tasks is below ours.
+            # The service manager's task limit is lower than our connection limit.
             self._forget(connection)
             with self._lock:
                 self._evict()
 
     def _evict(self) -> None:
-        for greediest, _ in Counter(self._holders.values()).most_common(1):
-            oldest = next(key for key, holder in self._holders.items() if holder == greediest)
-            del self._holders[oldest]
+        for busiest, _ in Counter(self._clients.values()).most_common(1):
+            oldest = next(key for key, client in self._clients.items() if client == busiest)
+            del self._clients[oldest]
             _hang_up(oldest)
 
     def _run(self, connection: socket.socket) -> None:
@@ -103,13 +103,13 @@ class Connections:
 
     def _forget(self, connection: socket.socket) -> None:
         with self._lock:
-            self._holders.pop(connection, None)
+            self._clients.pop(connection, None)
             connection.close()
         self._threads.release()
 
 
 def receive(connection: socket.socket, ends: tuple[bytes, ...], max_bytes: int) -> bytes:
-    """Read until one of ``ends`` has come, under one deadline for the whole request."""
+    """Read until one of ``ends`` arrives, with one timeout for the whole request."""
     deadline = time.monotonic() + REQUEST_SECONDS
     data = b""
     while not any(end in data for end in ends):
@@ -137,6 +137,6 @@ def send(connection: socket.socket, *parts: bytes) -> None:
 
 
 def _hang_up(connection: socket.socket) -> None:
-    # Not the TLS socket's own method, which unwraps it under the thread that is reading.
+    # Avoid SSLSocket.shutdown, which removes the TLS layer while another thread is reading.
     with contextlib.suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)

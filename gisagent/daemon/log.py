@@ -1,4 +1,4 @@
-"""How the daemon's parts report what happens. The command decides where it goes."""
+"""The daemon's logging callback. The command that starts the daemon chooses the destination."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -8,7 +8,7 @@ Log = Callable[[Level, str], None]
 
 
 def describe_fault(error: Exception) -> str:
-    """An unforeseen exception in one line, with the place that a bug report needs."""
+    """An unexpected exception in one line, with the file and line number for a bug report."""
     trace = error.__traceback__
     while trace is not None and trace.tb_next is not None:
         trace = trace.tb_next

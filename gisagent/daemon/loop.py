@@ -1,4 +1,4 @@
-"""The daemon's one loop: a round of readings at each interval, and requests in between."""
+"""The daemon's main loop: samples the GPUs at each interval, and serves requests in between."""
 
 import queue
 import threading
@@ -35,7 +35,7 @@ class Loop:
             if time.monotonic() >= due:
                 self._agent.take_round()
                 after_round()
-                # A round that overran is not made up for.
+                # After a slow round, do not try to catch up.
                 due = max(due + interval, time.monotonic() + interval / 10)
             self._systemd.feed_watchdog()
             wait = min(due, self._systemd.watchdog_due) - time.monotonic()
@@ -51,12 +51,12 @@ class Loop:
                     future.set_exception(error)
 
     def stop(self) -> None:
-        """Safe in a signal handler."""
+        """Stop the loop. Safe to call from a signal handler."""
         self._stopping = True
         self._calls.put(None)
 
     def operate(self, op: str, arguments: dict[str, Any], peer: Peer) -> object:
-        """From another thread: have the loop do it, and wait."""
+        """Run a request on the loop and wait for its result. Called from other threads."""
         with self._lock:
             if self._waiting[peer.uid] >= MAX_WAITING_PER_USER:
                 raise UnavailableError("the daemon is busy with your other requests. Try again.")

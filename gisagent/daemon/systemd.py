@@ -8,10 +8,10 @@ import time
 
 
 class Systemd:
-    """Does nothing where systemd did not start us."""
+    """Sends notifications to systemd. Does nothing if systemd did not start this process."""
 
     def __init__(self) -> None:
-        # Taken out of the environment, so that no child speaks for us.
+        # Removed from the environment, so that child processes cannot send notifications.
         address = os.environ.pop("NOTIFY_SOCKET", "")
         self._address = f"\0{address[1:]}" if address.startswith("@") else address
         limit = os.environ.pop("WATCHDOG_USEC", "")
@@ -27,7 +27,7 @@ class Systemd:
                 channel.sendto("\n".join(assignments).encode(), self._address)
 
     def feed_watchdog(self) -> None:
-        """Call from the loop itself, so that a loop that is stuck gets the daemon restarted."""
+        """Ping the watchdog. Call it from the main loop, so that a hang causes a restart."""
         if (now := time.monotonic()) >= self.watchdog_due:
             self.watchdog_due = now + self._period
             self.notify("WATCHDOG=1")
