@@ -1,6 +1,6 @@
-"""Remembers the slow sources' answers, under a key of everything that could change them.
+"""Caches the results of the slow sources. The key covers everything that could change them.
 
-NVML and DCGM are always asked live: they are quick, and NVML's answer is part of the key.
+NVML and DCGM are never cached: they are fast, and NVML's result is part of the key.
 """
 
 import contextlib
@@ -26,16 +26,16 @@ _START = f'{{"{_MARK}"'.encode()
 
 
 def cache_key(machine: Machine, host: str, nvml: Survey, minors: Survey) -> str:
-    steering = ("CUDA_", "NVIDIA_", "LD_LIBRARY_PATH", "LD_PRELOAD", "PATH")
+    prefixes = ("CUDA_", "NVIDIA_", "LD_LIBRARY_PATH", "LD_PRELOAD", "PATH")
     facts = [
         __version__,
         host,
         machine.simulated,
         os.geteuid(),
-        # A boot that cannot be named cannot be shown to be the same.
+        # Without a boot ID we cannot detect a reboot, so the key must never match.
         machine.boot_id() or os.urandom(8),
         _cgroup(machine),
-        sorted(item for item in os.environ.items() if item[0].startswith(steering)),
+        sorted(item for item in os.environ.items() if item[0].startswith(prefixes)),
         [os.path.exists(os.path.join(folder, "nvidia-smi")) for folder in os.get_exec_path()],
         _mps_daemon(),
         nvml,
@@ -50,7 +50,7 @@ def cache_key(machine: Machine, host: str, nvml: Survey, minors: Survey) -> str:
 
 
 class MapCache:
-    """One file. Whatever is wrong with it costs only the time to ask again."""
+    """The cache file. A missing or damaged file is a cache miss, never an error."""
 
     def __init__(self, named: Path | None, folder: Path) -> None:
         self._path, self._own = named or folder / "map-cache.json", named is None
@@ -79,7 +79,7 @@ class MapCache:
             replace_file(self._path, json.dumps({_MARK: 1, "entries": entries}), mode=0o600)
 
     def _replaceable(self) -> bool:
-        """A mistyped --mapping-file must not cost a user's file, or /dev/null."""
+        """True if we may overwrite the path. A mistyped --mapping-file must destroy nothing."""
         if not os.path.lexists(self._path):
             return True
         try:
@@ -111,7 +111,7 @@ def _survey(plain: Mapping[str, Any]) -> Survey:
 
 
 def _mps_daemon() -> int | None:
-    """When it started. Its clients get only the cards that it was given, numbered its way."""
+    """When the MPS daemon started. It decides which cards its clients see, and their order."""
     folder = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
     try:
         return os.lstat(os.path.join(folder, "control")).st_ctime_ns

@@ -1,4 +1,4 @@
-"""This node as a description for the simulator, with nothing that identifies it."""
+"""Captures this node as an anonymous description for the simulator."""
 
 import os
 import time
@@ -14,7 +14,7 @@ _FAULTS = {"lost": "lost", "unresponsive": "hang"}
 
 
 def capture(node: Node) -> dict[str, Any]:
-    """UUIDs are replaced by random ones. No serial, host name or process is read into it."""
+    """Describe the node with random UUIDs, and without serial numbers, host name or processes."""
     node.snapshot()
     time.sleep(0.15)  # Activity is measured between two samples.
     snapshot = node.snapshot(everything=True)
@@ -47,7 +47,7 @@ def capture(node: Node) -> dict[str, Any]:
 
 def _card(gpu: Gpu, sample: Sample | None, **numbers: int) -> dict[str, Any]:
     values = dict(sample.values) if sample else {}
-    # The simulator works these out from the load.
+    # The simulator computes these from the load.
     derived = {*activity(0), "memory_free_bytes"}
     card = {
         "name": gpu.name,
@@ -76,7 +76,7 @@ def _card(gpu: Gpu, sample: Sample | None, **numbers: int) -> dict[str, Any]:
 
 
 def _filled(numbers: list[int | None]) -> list[int]:
-    """A simulated card needs every number, so those that are unknown take the free ones."""
+    """Replace each unknown index with an unused one: a simulated card needs them all."""
     free = (number for number in range(len(numbers)) if number not in numbers)
     return [next(free) if number is None else number for number in numbers]
 
