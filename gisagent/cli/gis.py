@@ -1,4 +1,4 @@
-"""gis: the command line of gis.py, over the same code as `run-stress` and `list`."""
+"""The `gis` command: the options of gis.py, implemented with `run-stress` and `list`."""
 
 import contextlib
 import time
@@ -102,7 +102,7 @@ def _list(settings: Settings, detailed: bool) -> int:
         print(f"\n{extras.text}")
         if detailed and extras.benchmark:
             print("\n" + render([extras.benchmark], "text").rstrip("\n"))
-    # The list was given even if no benchmark could run, but a faulty card must not pass.
+    # The listing succeeds even if no benchmark could run, but a faulty card must fail.
     return 1 if extras.exit_code == 1 else 0
 
 

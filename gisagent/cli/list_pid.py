@@ -17,7 +17,7 @@ ENVIRONMENT_SECONDS = 10
 
 
 def map_for_pid(node: Node, pid: int) -> GpuMap:
-    """The CUDA and torch indices are that process's, or unknown; the notes give the basis."""
+    """The map with that process's CUDA and torch indices, if known. Notes give the evidence."""
     machine = node.machine
     process = read_process(machine, pid)
     if process is None:

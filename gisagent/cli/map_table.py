@@ -1,4 +1,4 @@
-"""The map as a table in which a difference in numbering stands out."""
+"""Renders the GPU map as a table that highlights differences in numbering."""
 
 import os
 import re
@@ -26,7 +26,7 @@ def map_table(gpu_map: GpuMap) -> str:
     header = ["PCI bus ID", "Name", *(_COLUMNS[kind] for kind in kinds), "UUID", "State"]
     lines = [f"{gpu_map.host}{' (simulated)' if gpu_map.simulated else ''}"]
     table = aligned([header, *rows]) if rows else ["No GPU was found."]
-    remarks = [*_differences(gpu_map), *_troubles(gpu_map), *gpu_map.notes, *_sources(gpu_map)]
+    remarks = [*_differences(gpu_map), *_problems(gpu_map), *gpu_map.notes, *_sources(gpu_map)]
     text = "\n".join(map(printable, [*lines, *table, "", *remarks]))
     if not os.isatty(1) or os.environ.get("NO_COLOR"):
         return text
@@ -67,7 +67,7 @@ def _differences(gpu_map: GpuMap) -> list[str]:
     return ["The known numberings agree."] if len(gpu_map) > 1 else []
 
 
-def _troubles(gpu_map: GpuMap) -> list[str]:
+def _problems(gpu_map: GpuMap) -> list[str]:
     return [
         *(state_sentence(card) for card in gpu_map if card.state != "ok"),
         *(f"Conflict: {conflict.message}." for conflict in gpu_map.conflicts),

@@ -23,7 +23,7 @@ _Group = Annotated[
 
 
 def options(*names: str, aliases: Mapping[str, str] | None = None) -> Callable[[Command], Command]:
-    """Turn a command's ``settings`` parameter into the named flags, and ``selector`` into all."""
+    """Expand a command's ``settings`` into the named flags, and ``selector`` into its flags."""
 
     def decorate(command: Command) -> Command:
         own = dict(inspect.signature(command, eval_str=True).parameters)
@@ -35,7 +35,7 @@ def options(*names: str, aliases: Mapping[str, str] | None = None) -> Callable[[
         @functools.wraps(command)
         def run(**given: Any) -> None:
             if selects:
-                # The parser fills its table of values in the order of the command line.
+                # Click's `params` keeps the order of the command line.
                 parsed = given.pop("parsed_as").params
                 kinds = [key[7:] for key in parsed if key.startswith("select_")]
                 typed = {kind: given.pop(f"select_{kind}") or () for kind in kinds}

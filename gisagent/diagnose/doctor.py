@@ -1,4 +1,4 @@
-"""What `gisagent doctor` looks at."""
+"""The checks of `gisagent doctor`."""
 
 import json
 import os
@@ -30,7 +30,7 @@ _WITHOUT_DCGM = "DCGM IDs, groups and job statistics; NVML gives the readings an
 
 @dataclass(frozen=True)
 class Check:
-    """``absent`` is a part that a node may well lack; a ``problem`` is one that is broken."""
+    """One check's result. ``absent``: an optional part is missing. ``problem``: it is broken."""
 
     name: str
     state: Literal["ok", "absent", "problem"]
@@ -87,13 +87,13 @@ def _cuda_variables(gpu_map: GpuMap) -> Check:
 
 
 def _cards(gpu_map: GpuMap) -> Check:
-    troubles = [
+    problems = [
         *(f"{g.bus_id or 'a card'}: {g.reason}" for g in gpu_map if g.state in BROKEN),
         *(conflict.message for conflict in gpu_map.conflicts),
     ]
-    if troubles:
+    if problems:
         mend = "`gisagent list` shows them; `sudo dmesg | grep Xid` may say why"
-        return Check("gpus", "problem", "; ".join(troubles), "those cards or numbers", mend)
+        return Check("gpus", "problem", "; ".join(problems), "those cards or numbers", mend)
     usable = sum(gpu.state == "ok" for gpu in gpu_map)
     found = f"{usable} of {len(gpu_map)} usable by this process"
     if usable:
@@ -130,7 +130,7 @@ def _torch(python: str, simulated: bool) -> Check:
 
 
 def _dcgm(node: Node) -> list[Check]:
-    """The bindings, the library and the engine; each is tried only if the one before works."""
+    """Check the bindings, the library and the engine, stopping at the first that fails."""
     settings, status = node.settings, node.map().sources["dcgm"]
     if status.state == "off":
         return [Check("dcgm", "absent", str(status.reason), _WITHOUT_DCGM, "--dcgm-host auto")]
