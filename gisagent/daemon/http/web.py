@@ -19,12 +19,12 @@ MAX_HEAD_BYTES = 16 * 1024
 _REQUEST_LINE = re.compile(r"([A-Z]{1,16}) (?:https?://[^/ ]+)?(/[^ ?]*)(?:\?\S*)? HTTP/1\.[01]")
 _STATUS = {
     200: "OK",
-    400: "Bad HttpRequest",
+    400: "Bad Request",
     401: "Unauthorized",
     404: "Not Found",
     405: "Method Not Allowed",
     429: "Too Many Requests",
-    431: "HttpRequest Header Fields Too Large",
+    431: "Request Header Fields Too Large",
     500: "Internal Server Error",
     503: "Service Unavailable",
 }
