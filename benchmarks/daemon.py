@@ -67,7 +67,7 @@ def spread(times):
 def scale(arguments):
     print("8 GPUs, 56 slices; every process exported; gzip; CPU is the main process's")
     flags = ("--process-metrics", "--max-process-series", "10000")
-    for processes, jobs in ((500, 56), (5_000, 56), (500, 500)):
+    for processes, jobs in arguments.size or ((500, 56), (5_000, 56), (500, 500)):
         with simulated(LARGE, *flags) as (simulation, daemon):
             simulation.set_loads(loads(simulation, processes, jobs))
             wait_for(lambda daemon=daemon, jobs=jobs: daemon.value("gisagent_jobs") == jobs)
@@ -75,10 +75,13 @@ def scale(arguments):
             before = cpu_seconds([daemon.pid])
             time.sleep(10)
             cpu = (cpu_seconds([daemon.pid]) - before) / 10
+            before, start = cpu_seconds([daemon.pid]), time.monotonic()
             times = scrape_times(daemon, arguments.scrapes)
+            extra = cpu_seconds([daemon.pid]) - before - cpu * (time.monotonic() - start)
             print(
                 f"{processes} processes in {jobs} jobs: {daemon.series()} series, {spread(times)}, "
-                f"{cpu * 1_000:.1f} ms of CPU a second between scrapes",
+                f"{extra / len(times) * 1_000:.1f} ms of CPU a scrape and {cpu * 1_000:.1f} ms "
+                f"a second between scrapes, {memory_mb([daemon.pid])['Rss']:.1f} MB resident",
                 flush=True,
             )
 
@@ -145,6 +148,7 @@ def main():
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
     parser.add_argument("--seconds", type=int, default=60, help="length of each comparison")
     parser.add_argument("--scrapes", type=int, default=100)
+    parser.add_argument("--size", nargs=2, type=int, action="append", metavar=("PROCESSES", "JOBS"))
     parser.add_argument("--jobs", type=int, default=100_000)
     arguments = parser.parse_args()
     if arguments.what == "peer" and not arguments.peer:

@@ -10,12 +10,12 @@ import typer
 import gisagent
 from gisagent.cli import gis
 from gisagent.cli.main import COMMANDS, build_app
-from gisagent.daemon.metrics.catalog import METRICS
 from gisagent.model.gpu_map import Conflict
 from gisagent.model.report import Report
 from gisagent.reports.ranking import Ranking
 from gisagent.reports.spreadsheet import COLUMNS
 from gisagent.settings import ROWS, load_settings
+from tests.daemon.metrics_page import METRICS
 from tests.daemon.running import Daemon
 from tests.support import DATA, eventually
 

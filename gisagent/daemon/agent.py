@@ -1,7 +1,7 @@
 """The daemon's parts, the work of one round, and the operations of the control socket."""
 
 import os
-import sys
+import threading
 import time
 from functools import partial
 from typing import Any
@@ -9,11 +9,10 @@ from typing import Any
 from gisagent import __version__
 from gisagent.daemon import published
 from gisagent.daemon.log import Log, describe_fault
-from gisagent.daemon.metrics.catalog import METRICS
+from gisagent.daemon.metrics.collectors import COLLECTORS
 from gisagent.daemon.metrics.dcgm_exporter.metrics import DcgmExporter
-from gisagent.daemon.metrics.exposition import Exposition, labels
-from gisagent.daemon.metrics.jobs import export_owners
-from gisagent.daemon.metrics.node import export_node, export_peaks
+from gisagent.daemon.metrics.exposition import encode
+from gisagent.daemon.metrics.inputs import ScrapeInputs
 from gisagent.daemon.privacy import nameless_view
 from gisagent.daemon.privileges import find_privileges
 from gisagent.daemon.state import NodeState
@@ -22,6 +21,7 @@ from gisagent.model.gpu_map import sick_cards
 from gisagent.model.snapshot import Snapshot
 from gisagent.node.control import Peer
 from gisagent.node.node import Node
+from gisagent.sources.fields import FIELDS
 from gisagent.tracking.tracker import JobTracker
 from gisagent.util.errors import UnavailableError, UsageError
 from gisagent.util.text import quoted
@@ -43,8 +43,9 @@ class Agent:
         self.revision = 0
         self._state_builder = StateBuilder(settings, log)
         self._started = time.time()
-        self._rounds = self._faults = 0
-        self._last_fault = ""
+        self._rounds = self._failures = 0
+        self._last_errors: dict[str, str] = {}
+        self._failures_lock = threading.Lock()
 
     @property
     def state(self) -> NodeState:
@@ -59,10 +60,7 @@ class Agent:
             # Last, so that a fault over jobs leaves the cards' own metrics whole.
             self.jobs.observe(snapshot)
         except Exception as error:
-            self._faults += 1
-            if (fault := describe_fault(error)) != self._last_fault:
-                self._last_fault = fault
-                self._log("error", f"a round of readings failed: {fault}")
+            self._count_failure("a round of readings", error)
         self.revision += 1
 
     def operate(self, op: str, arguments: dict[str, Any], peer: Peer) -> object:
@@ -80,41 +78,45 @@ class Agent:
         finally:
             self.revision += 1
 
-    def scrape(self, *, names: bool, openmetrics: bool = False, textfile: bool = False) -> str:
+    def scrape(self, *, names: bool, openmetrics: bool = False, textfile: bool = False) -> bytes:
         now, state, view = time.monotonic(), self.state, self.jobs.view
-        scrape = Exposition()
-        export_node(scrape, state, now)
-        export_peaks(scrape, state, self._state_builder.peaks.highest(now, scrape=not textfile))
-        export_owners(
-            scrape,
-            view if names else nameless_view(view),
-            live=bool(state.samples),
-            processes=self.settings.process_metrics,
+        inputs = ScrapeInputs(
+            state,
+            FIELDS,
+            now,
+            peaks=self._state_builder.peaks.highest(now, scrape=not textfile),
+            jobs=view if names else nameless_view(view),
+            process_metrics=self.settings.process_metrics,
+            published=self.published.current(),
+            privileges=self.privileges,
+            started=self._started,
+            interval=self.settings.interval,
+            rounds=self._rounds,
+            failures=lambda: self._failures,
         )
-        for gpu in state.map.devices():
-            self.published.export(scrape, gpu.uuid or "")
-        self._export_self(scrape)
-        metrics = list(METRICS.values())
+        collectors = {title: collect(inputs) for title, collect in COLLECTORS.items()}
         if self.dcgm_exporter:
-            self.dcgm_exporter.export(scrape, state, view, now)
-            metrics += self.dcgm_exporter.metrics
-        return scrape.render(metrics, openmetrics=openmetrics)
+            collectors["dcgm-exporter's fields"] = self.dcgm_exporter.collect(state, view, now)
+        return encode(
+            collectors,
+            lambda title, error: self._count_failure(f'the metrics collector "{title}"', error),
+            openmetrics=openmetrics,
+        )
+
+    def _count_failure(self, what: str, error: Exception) -> None:
+        """Count an unexpected exception, and log it unless it repeats the one before."""
+        message = f"{what} failed: {describe_fault(error)}"
+        with self._failures_lock:
+            self._failures += 1
+            earlier, self._last_errors[what] = self._last_errors.get(what), message
+        if message != earlier:
+            self._log("error", message)
 
     def _observe(self, snapshot: Snapshot) -> None:
         self._state_builder.observe(snapshot)
         self._rounds += 1
         if self.dcgm_exporter:
             self.dcgm_exporter.observe(self._state_builder.state)
-
-    def _export_self(self, scrape: Exposition) -> None:
-        build = labels(version=__version__, python_version=sys.version.split()[0])
-        scrape.add("gisagent_build_info", build, 1)
-        scrape.add("gisagent_start_timestamp_seconds", "", self._started)
-        scrape.add("gisagent_rounds_total", "", self._rounds)
-        scrape.add("gisagent_interval_seconds", "", self.settings.interval)
-        scrape.add("gisagent_errors_total", labels(source="daemon", kind="failure"), self._faults)
-        for privilege in self.privileges:
-            scrape.add("gisagent_privilege", labels(privilege=privilege.name), privilege.held)
 
     def _publish(self, op: str, gpus: object, peer: Peer) -> None:
         if not published.may_publish(peer, self._publishers):

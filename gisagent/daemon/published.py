@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from gisagent.daemon.log import Log
-from gisagent.daemon.metrics.exposition import Exposition, labels
 from gisagent.node.control import Peer
 from gisagent.owners.process import user_name
 from gisagent.util.errors import UsageError
@@ -50,7 +49,7 @@ def _are_rates(value: object) -> bool:
 
 
 _LOAD = {"dtype": _is_word, "flops_per_second": _is_number, "wrong_results": _is_number}
-_RATES = {"flops_per_second": "dtype", "flops_per_joule": "dtype", "bytes_per_second": "path"}
+_RATES = ("flops_per_second", "flops_per_joule", "bytes_per_second")
 OPERATIONS: dict[str, Mapping[str, Callable[[object], bool]]] = {
     "stress_progress": {**_LOAD, "progress_ratio": _is_number},
     "stress_result": {
@@ -129,38 +128,18 @@ class Published:
     def close(self) -> None:
         self._executor.drain(CLOSE_SECONDS)
 
+    def current(self) -> dict[str, Entries]:
+        """The tables by operation, without the runs that have stopped reporting progress."""
+        oldest = time.time() - PROGRESS_SECONDS
+        running = {u: e for u, e in self._tables["stress_progress"].items() if e["time"] > oldest}
+        return {**self._tables, "stress_progress": running}
+
     def verdict(self, uuid: str) -> str | None:
         """``running``, or the last result."""
-        if self._running(uuid):
+        tables = self.current()
+        if uuid in tables["stress_progress"]:
             return "running"
-        return self._tables["stress_result"].get(uuid, {}).get("result")
-
-    def export(self, scrape: Exposition, uuid: str) -> None:
-        gpu = labels(uuid=uuid)
-        running, last = self._running(uuid), self._tables["stress_result"].get(uuid)
-        if load := running or last:
-            scrape.add("gisagent_stress_running", gpu, bool(running))
-            scrape.add("gisagent_stress_progress_ratio", gpu, load.get("progress_ratio"))
-            scrape.add("gisagent_stress_wrong_results", gpu, load.get("wrong_results"))
-            typed = labels(uuid=uuid, dtype=load.get("dtype"))
-            scrape.add("gisagent_stress_flops_per_second", typed, load.get("flops_per_second"))
-        if last:
-            for result in RESULTS:
-                pairs = labels(uuid=uuid, result=result)
-                scrape.add("gisagent_stress_result", pairs, result == last["result"])
-            for reason in last.get("reasons", ()):
-                scrape.add("gisagent_stress_reason", labels(uuid=uuid, reason=reason), 1)
-            scrape.add("gisagent_stress_duration_seconds", gpu, last.get("seconds"))
-            scrape.add("gisagent_stress_finished_timestamp_seconds", gpu, last.get("time"))
-        if bench := self._tables["bench_result"].get(uuid):
-            for key, label in _RATES.items():
-                for word, rate in bench.get(key, {}).items():
-                    scrape.add(f"gisagent_bench_{key}", labels(uuid=uuid, **{label: word}), rate)
-            scrape.add("gisagent_bench_finished_timestamp_seconds", gpu, bench.get("time"))
-
-    def _running(self, uuid: str) -> dict[str, Any] | None:
-        entry = self._tables["stress_progress"].get(uuid)
-        return entry if entry and time.time() - entry["time"] < PROGRESS_SECONDS else None
+        return tables["stress_result"].get(uuid, {}).get("result")
 
     def _save(self) -> None:
         text = json.dumps({"format_version": 1, **{op: self._tables[op] for op in _KEPT}})

@@ -55,7 +55,7 @@ def serve(settings: Settings, log: Log) -> None:
         textfile = None
         if settings.textfile:
             render = partial(agent.scrape, names=settings.expose_names, textfile=True)
-            textfile = Textfile(settings.textfile, render, log)
+            textfile = Textfile(settings.textfile, lambda: render().decode(), log)
             stack.callback(textfile.close)
         loop = Loop(agent, systemd)
         for number in (signal.SIGTERM, signal.SIGINT):

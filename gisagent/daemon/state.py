@@ -49,6 +49,21 @@ class NodeState:
         return replace(self, samples=samples)
 
     @property
+    def cards(self) -> dict[str, Gpu]:
+        """The cards whose UUID is known, by UUID."""
+        return {card.uuid: card for card in self.map if card.uuid}
+
+    @property
+    def card_samples(self) -> dict[str, Sample]:
+        """The samples of whole cards, without those of MIG slices."""
+        return {uuid: self.samples[uuid] for uuid in self.cards if uuid in self.samples}
+
+    @property
+    def driver_version(self) -> str | None:
+        nvml = self.map.sources.get("nvml")
+        return nvml.version if nvml else None
+
+    @property
     def not_ready(self) -> str | None:
         if self.paused:
             return "paused"

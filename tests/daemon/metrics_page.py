@@ -1,13 +1,15 @@
-"""docs/metrics.md, made from the tables. UPDATE_GOLDEN=1 pytest tests/daemon rewrites it."""
+"""docs/metrics.md, made from the collectors. UPDATE_GOLDEN=1 pytest tests/daemon rewrites it."""
 
-from gisagent.daemon.metrics.catalog import SECTIONS
+from gisagent.daemon.metrics.collectors import describe
 from gisagent.daemon.metrics.dcgm_exporter import counters
 from gisagent.sources.fields import FIELDS
 
+SECTIONS = describe(FIELDS)
+METRICS = {metric.name: metric for section in SECTIONS.values() for metric in section}
 INTRO = """\
 # Metrics
 
-<!-- Generated from the tables: run `UPDATE_GOLDEN=1 ./test tests/daemon/metrics`. -->
+<!-- Generated from the collectors: run `UPDATE_GOLDEN=1 ./test tests/daemon/metrics`. -->
 
 What [`gisagent serve`](daemon.md) exports on `/metrics`. Units are base units, and ratios run from
 0 to 1. A reading that is unknown, unsupported or stale has no series, and an unknown label is

@@ -10,9 +10,9 @@ import typing
 
 import pytest
 
-from gisagent.daemon.metrics.catalog import METRICS
 from gisagent.daemon.published import RESULTS
 from gisagent.model.health import SLOWDOWN_BITS
+from tests.daemon.metrics_page import METRICS
 from tests.deploy.grafana import DASHBOARDS, layout, panels
 from tests.deploy.tools import DEPLOY, passes
 from tests.support import ROOT

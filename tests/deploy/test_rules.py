@@ -4,8 +4,8 @@ import shutil
 import pytest
 import yaml
 
-from gisagent.daemon.metrics.catalog import METRICS
 from gisagent.health.xids import describe_xid
+from tests.daemon.metrics_page import METRICS
 from tests.deploy.tools import DEPLOY, passes, run, spoil
 from tests.support import ROOT
 

@@ -72,10 +72,10 @@ class Routes:
         return wanted > 0 and (not text if self._agent.dcgm_exporter else wanted >= text)
 
     def _metrics(self, names: bool) -> Response:
-        return Response(self._agent.scrape(names=names).encode(), TEXT)
+        return Response(self._agent.scrape(names=names), TEXT)
 
     def _openmetrics(self, names: bool) -> Response:
-        return Response(self._agent.scrape(names=names, openmetrics=True).encode(), OPENMETRICS)
+        return Response(self._agent.scrape(names=names, openmetrics=True), OPENMETRICS)
 
     def _status(self, names: bool) -> Response:
         # Most daemons are only ever scraped, and need not hold this in memory.

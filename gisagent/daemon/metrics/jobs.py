@@ -1,52 +1,65 @@
-"""The series of jobs and of processes."""
+"""The collectors of jobs and of processes. Without fresh readings, only totals are served."""
 
-from gisagent.daemon.metrics.exposition import Exposition, labels
-from gisagent.daemon.metrics.node import export_source
-from gisagent.tracking.view import JobRow, JobsView, ProcessRow
+from collections.abc import Iterator
 
-
-def export_owners(scrape: Exposition, view: JobsView, *, live: bool, processes: bool) -> None:
-    """Without ``live`` readings only the totals are served: the rest would be stale."""
-    scrape.add("gisagent_jobs", "", sum(job.running for job in view.jobs))
-    for job in view.jobs:
-        _job(scrape, job, live)
-    if processes and live:
-        scrape.add("gisagent_processes_omitted", "", view.processes_omitted)
-        for process in view.processes:
-            _process(scrape, process)
-    for name, status in view.sources.items():
-        export_source(scrape, name, status, expected=True)
+from gisagent.daemon.metrics.exposition import Metric, metric
+from gisagent.daemon.metrics.inputs import ScrapeInputs
 
 
-def _job(scrape: Exposition, job: JobRow, live: bool) -> None:
-    key = labels(job_id=job.job_id)
-    scrape.add("gisagent_job_running", key, job.running)
-    scrape.add("gisagent_job_start_timestamp_seconds", key, job.start)
-    about = labels(
-        kind=job.kind, user=job.user, job_name=job.name, namespace=job.namespace, pod=job.pod
-    )
-    for gpu in job.gpus:
-        pairs = f"{key},{labels(uuid=gpu.uuid)}"
-        scrape.add("gisagent_job_gpu_info", f"{pairs},{about},{labels(container=gpu.container)}", 1)
-        scrape.add("gisagent_job_gpu_energy_joules_total", pairs, gpu.energy_joules)
-        scrape.add("gisagent_job_gpu_held_seconds_total", pairs, gpu.held_seconds)
-        scrape.add("gisagent_job_gpu_busy_seconds_total", pairs, gpu.busy_seconds)
-        scrape.add("gisagent_job_gpu_shared", pairs, gpu.shared)
-        scrape.add("gisagent_job_gpu_peak_memory_used_bytes", pairs, gpu.peak_memory_used_bytes)
-        if live and job.running:
-            scrape.add("gisagent_job_gpu_processes", pairs, gpu.processes)
-            scrape.add("gisagent_job_gpu_memory_used_bytes", pairs, gpu.memory_used_bytes)
+# fmt: off
+def collect_jobs(inputs: ScrapeInputs) -> Iterator[Metric]:
+    jobs = inputs.jobs.jobs
+    held = [(job, gpu) for job in jobs for gpu in job.gpus]
+    live = [(job, gpu) for job, gpu in held if job.running and inputs.state.samples]
+    yield metric(
+        "gisagent_jobs", "", "Jobs, pods and containers that hold a GPU now.",
+        [(sum(job.running for job in jobs),)])
+    yield metric(
+        "gisagent_job_running", "job_id", "1 while the job runs; then 0, until its series expire.",
+        ((job.job_id, job.running) for job in jobs))
+    yield metric(
+        "gisagent_job_start_timestamp_seconds", "job_id", "When the job's recording began.",
+        ((job.job_id, job.start) for job in jobs))
+    yield metric(
+        "gisagent_job_gpu_info", "job_id uuid kind user job_name namespace pod container",
+        "A job holds, or lately held, this card or slice.",
+        ((job.job_id, gpu.uuid, job.kind, job.user, job.name, job.namespace, job.pod,
+          gpu.container, 1) for job, gpu in held))
+    # Each of these serves the attribute of JobGpuRow that it is named after.
+    for stem, pairs, text in (
+        ("energy_joules_total", held, "The job's share of the card's energy."),
+        ("held_seconds_total", held, "Time for which the job held the GPU."),
+        ("busy_seconds_total", held, "Time held, weighted by utilisation."),
+        ("shared", held, "1 if another job has used the card meanwhile."),
+        ("processes", live, "The job's processes on the GPU; 0 if it idles."),
+        ("memory_used_bytes", live, "Memory that the job's processes hold."),
+        ("peak_memory_used_bytes", held, "Most memory that the job held."),
+    ):
+        attribute = stem.removesuffix("_total")
+        yield metric(
+            f"gisagent_job_gpu_{stem}", "job_id uuid", text,
+            ((job.job_id, gpu.uuid, getattr(gpu, attribute)) for job, gpu in pairs))
 
 
-def _process(scrape: Exposition, process: ProcessRow) -> None:
-    key = labels(pid=process.pid, uuid=process.uuid)
-    about = labels(
-        name=process.name,
-        user=process.user,
-        job_id=process.job_id,
-        cuda_index=process.cuda_index,
-        cuda_index_basis=process.cuda_index_basis,
-    )
-    scrape.add("gisagent_process_info", f"{key},{about}", 1)
-    scrape.add("gisagent_process_memory_used_bytes", key, process.memory_bytes)
-    scrape.add("gisagent_process_sm_utilization_ratio", key, process.sm_utilization_ratio)
+def collect_processes(inputs: ScrapeInputs) -> Iterator[Metric]:
+    yield metric(
+        "gisagent_gpu_processes", "uuid", "Processes on the card, its slices' included.",
+        ((uuid, len({p.pid for p in sample.processes}))
+         for uuid, sample in inputs.state.card_samples.items() if sample.processes is not None))
+    served = inputs.process_metrics and inputs.state.samples
+    processes = inputs.jobs.processes if served else ()
+    yield metric(
+        "gisagent_process_info", "pid uuid name user job_id cuda_index cuda_index_basis",
+        "A process on a GPU, and which cuda:N that GPU is inside it (--process-metrics).",
+        ((p.pid, p.uuid, p.name, p.user, p.job_id, p.cuda_index, p.cuda_index_basis, 1)
+         for p in processes))
+    yield metric(
+        "gisagent_process_memory_used_bytes", "pid uuid", "Memory that the process holds.",
+        ((p.pid, p.uuid, p.memory_bytes) for p in processes))
+    yield metric(
+        "gisagent_process_sm_utilization_ratio", "pid uuid", "The process's use of the SMs.",
+        ((p.pid, p.uuid, p.sm_utilization_ratio) for p in processes))
+    yield metric(
+        "gisagent_processes_omitted", "", "Processes left out for --max-process-series.",
+        [(inputs.jobs.processes_omitted if served else None,)])
+# fmt: on

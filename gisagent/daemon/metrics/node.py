@@ -1,142 +1,122 @@
-"""The series of the map, the readings, the cards' health and the sources."""
+"""The collectors of the map, the readings, their peaks, the cards' health and the MIG slices."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import get_args
 
-from gisagent.daemon.metrics.catalog import peak_metric, slice_metric
-from gisagent.daemon.metrics.exposition import Exposition, labels
-from gisagent.daemon.state import NodeState, XidRecord
+from gisagent.daemon.metrics.exposition import Metric, metric
+from gisagent.daemon.metrics.inputs import ScrapeInputs
+from gisagent.daemon.metrics.peaks import PEAK_WINDOW_SECONDS
 from gisagent.health.xids import Cause, describe_xid
-from gisagent.model.gpu_map import Gpu
+from gisagent.model.field import Field
 from gisagent.model.health import SLOWDOWN_BITS
-from gisagent.model.sighting import GpuState, SourceStatus
-from gisagent.model.snapshot import Sample
-from gisagent.sources.fields import FIELDS
+from gisagent.model.sighting import GpuState
 
 _HEALTH_STATES = ("healthy", "warning", "failure", "unknown")
-# By reading: its metric, and the label that sets it apart in its family.
-_OF_CARDS = {
-    name: (field.metric, f",{labels(**dict([field.family[1:]]))}" if field.family else "")
-    for name, field in FIELDS.items()
-}
-_OF_SLICES = {name: slice_metric(field) for name, field in FIELDS.items() if field.per_slice}
 
 
-def export_node(scrape: Exposition, state: NodeState, now: float) -> None:
-    for card in state.map:
-        if card.uuid:
-            _card(scrape, state, card, card.uuid, now)
-            for part in card.mig:
-                _slice(scrape, part, state.samples.get(part.uuid or ""))
-    if state.monotonic is not None:
-        cards = Counter(card.state for card in state.map)
-        for name in get_args(GpuState):
-            scrape.add("gisagent_gpus", labels(state=name), cards[name])
-        scrape.add("gisagent_mapping_conflicts", "", len(state.map.conflicts))
-        scrape.add("gisagent_sample_age_seconds", "", _age(state.monotonic, now))
-    scrape.add("gisagent_mapping_changes_total", "", state.mapping_changes)
-    scrape.add("gisagent_simulated", "", state.map.simulated)
-    scrape.add("gisagent_paused", "", state.paused)
-    node = labels(host=state.map.host, driver_version=driver_version(state))
-    scrape.add("gisagent_node_info", node, 1)
-    for name, status in state.map.sources.items():
-        export_source(scrape, name, status, expected=name in state.expected_sources)
-    for (source, kind), count in state.errors.items():
-        scrape.add("gisagent_errors_total", labels(source=source, kind=kind), count)
+# fmt: off
+def collect_map(inputs: ScrapeInputs) -> Iterator[Metric]:
+    state = inputs.state
+    cards, surveyed = state.cards.values(), state.monotonic is not None
+    yield metric(
+        "gisagent_gpu_info",
+        "uuid bus_id name nvml_index nvidia_smi_index cuda_index torch_index dcgm_id minor "
+        "slurm_index",
+        "A card and its numbers. The CUDA and torch indices are the daemon's own.",
+        ((c.uuid, c.bus_id, c.name, c.index.nvml, c.index.nvidia_smi, c.index.cuda, c.index.torch,
+          c.index.dcgm, c.index.minor, c.index.slurm, 1) for c in cards))
+    yield metric(
+        "gisagent_gpu_up", "uuid", "1 if the card answers. Absent while the daemon is paused.",
+        ((card.uuid, state.is_up(card)) for card in cards))
+    yield metric(
+        "gisagent_gpu_state", "uuid state", "1 for its state: ok, lost, unresponsive or hidden.",
+        ((card.uuid, card.state, 1) for card in cards))
+    counts = Counter(card.state for card in state.map)
+    yield metric(
+        "gisagent_gpus", "state", "Cards in each state, those without a known UUID included.",
+        ((name, counts[name]) for name in get_args(GpuState) if surveyed))
+    yield metric(
+        "gisagent_mapping_conflicts", "", "Disagreements between the sources about a card.",
+        [(len(state.map.conflicts) if surveyed else None,)])
+    yield metric(
+        "gisagent_mapping_changes_total", "", "Times that a GPU came, went or was renumbered.",
+        [(state.mapping_changes,)])
 
 
-def export_source(scrape: Exposition, name: str, status: SourceStatus, *, expected: bool) -> None:
-    scrape.add("gisagent_source_up", labels(source=name), status.state == "up")
-    scrape.add("gisagent_source_expected", labels(source=name), expected)
-    about = labels(source=name, state=status.state, version=status.version, mode=status.mode)
-    scrape.add("gisagent_source_info", about, 1)
+def collect_readings(inputs: ScrapeInputs) -> Iterator[Metric]:
+    families: defaultdict[str, list[Field]] = defaultdict(list)
+    for field in inputs.fields.values():
+        families[field.metric].append(field)
+    samples = inputs.state.card_samples.items()
+    for name, fields in families.items():
+        family = fields[-1].family
+        yield metric(
+            name, f"uuid {family[1] if family else ''}", fields[-1].help,
+            ((uuid, *(field.family or ())[2:], sample.values.get(field.name))
+             for uuid, sample in samples for field in fields))
 
 
-def export_peaks(
-    scrape: Exposition, state: NodeState, peaks: Mapping[tuple[str, str], float]
-) -> None:
-    for (uuid, name), peak in peaks.items():
-        if uuid in state.samples:
-            scrape.add(peak_metric(FIELDS[name]), labels(uuid=uuid), peak)
+def collect_peaks(inputs: ScrapeInputs) -> Iterator[Metric]:
+    for field in inputs.fields.values():
+        if field.peaks:
+            yield metric(
+                f"gisagent_gpu_peak_{field.name}", "uuid",
+                f"Highest {field.metric} in the last {PEAK_WINDOW_SECONDS} s, "
+                "or since the scrape before if that is longer ago.",
+                ((uuid, inputs.peaks.get((uuid, field.name))) for uuid in inputs.state.samples))
 
 
-def driver_version(state: NodeState) -> str | None:
-    nvml = state.map.sources.get("nvml")
-    return nvml.version if nvml else None
+def collect_health(inputs: ScrapeInputs) -> Iterator[Metric]:
+    state = inputs.state
+    health = {uuid: state.health_of(card) for uuid, card in state.cards.items()}
+    yield metric(
+        "gisagent_gpu_health", "uuid state",
+        "1 for the card's health and 0 for the others: healthy, warning, failure, unknown.",
+        ((uuid, name, name == health[uuid].state) for uuid in health for name in _HEALTH_STATES))
+    yield metric(
+        "gisagent_gpu_problem", "uuid reason severity",
+        "1 for each reason why a card is not healthy.",
+        ((uuid, p.code, p.severity, 1) for uuid in health for p in health[uuid].problems))
+    yield metric(
+        "gisagent_gpu_slowdown", "uuid reason", "1 while the clocks are held down for this reason.",
+        ((uuid, reason, bool(int(events) & bit))
+         for uuid, sample in state.card_samples.items()
+         if (events := sample.values.get("clock_event_reasons")) is not None
+         for reason, bit in SLOWDOWN_BITS.items()))
+    watched = [uuid for uuid in health if uuid in state.xids]
+    xids = [(uuid, code, describe_xid(code), record)
+            for uuid in watched for code, record in state.xids[uuid].items()]
+    yield metric(
+        "gisagent_gpu_xid_errors_total", "uuid xid",
+        "XID errors since the daemon started, by code.",
+        ((uuid, code, record.count) for uuid, code, _, record in xids))
+    causes: Counter[tuple[str, str]] = Counter()
+    for uuid, _, xid, record in xids:
+        causes[uuid, xid.cause] += record.count
+    yield metric(
+        "gisagent_gpu_xid_causes_total", "uuid cause",
+        "XID errors by cause: hardware, application or other. Starts at 0, for increase().",
+        ((uuid, cause, causes[uuid, cause]) for uuid in watched for cause in get_args(Cause)))
+    yield metric(
+        "gisagent_gpu_xid_timestamp_seconds", "uuid xid cause meaning",
+        "When an XID was last seen.",
+        ((uuid, code, xid.cause, xid.meaning, r.last_time) for uuid, code, xid, r in xids))
 
 
-def _card(scrape: Exposition, state: NodeState, card: Gpu, uuid: str, now: float) -> None:
-    gpu, index = labels(uuid=uuid), card.index
-    about = labels(
-        uuid=uuid,
-        bus_id=card.bus_id,
-        name=card.name,
-        nvml_index=index.nvml,
-        nvidia_smi_index=index.nvidia_smi,
-        cuda_index=index.cuda,
-        torch_index=index.torch,
-        dcgm_id=index.dcgm,
-        minor=index.minor,
-        slurm_index=index.slurm,
-    )
-    scrape.add("gisagent_gpu_info", about, 1)
-    scrape.add("gisagent_gpu_up", gpu, state.is_up(card))
-    scrape.add("gisagent_gpu_state", labels(uuid=uuid, state=card.state), 1)
-    if uuid in state.answered:
-        scrape.add("gisagent_gpu_sample_age_seconds", gpu, _age(state.answered[uuid], now))
-    health = state.health_of(card)
-    for name in _HEALTH_STATES:
-        scrape.add("gisagent_gpu_health", f'{gpu},state="{name}"', name == health.state)
-    # Several XIDs can share a reason and a severity: that is one series.
-    for problem in health.problems:
-        pairs = labels(uuid=uuid, reason=problem.code, severity=problem.severity)
-        scrape.add("gisagent_gpu_problem", pairs, 1)
-    if uuid in state.xids:
-        _xids(scrape, uuid, state.xids[uuid])
-    if sample := state.samples.get(uuid):
-        _readings(scrape, gpu, sample)
-
-
-def _readings(scrape: Exposition, gpu: str, sample: Sample) -> None:
-    for name, value in sample.values.items():
-        metric, family = _OF_CARDS[name]
-        scrape.add(metric, gpu + family, value)
-    if (events := sample.values.get("clock_event_reasons")) is not None:
-        for reason, bit in SLOWDOWN_BITS.items():
-            scrape.add("gisagent_gpu_slowdown", f'{gpu},reason="{reason}"', bool(int(events) & bit))
-    given = Counter(sample.sources.values())
-    for source in ("dcgm", "nvml"):
-        scrape.add("gisagent_gpu_readings", f'{gpu},source="{source}"', given[source])
-    if sample.processes is not None:
-        scrape.add("gisagent_gpu_processes", gpu, len({p.pid for p in sample.processes}))
-
-
-def _xids(scrape: Exposition, uuid: str, records: Mapping[int, XidRecord]) -> None:
-    causes = dict.fromkeys(get_args(Cause), 0)
-    for code, record in records.items():
-        xid = describe_xid(code)
-        causes[xid.cause] += record.count
-        scrape.add("gisagent_gpu_xid_errors_total", labels(uuid=uuid, xid=code), record.count)
-        about = labels(uuid=uuid, xid=code, cause=xid.cause, meaning=xid.meaning)
-        scrape.add("gisagent_gpu_xid_timestamp_seconds", about, record.last_time)
-    for cause, count in causes.items():
-        scrape.add("gisagent_gpu_xid_causes_total", labels(uuid=uuid, cause=cause), count)
-
-
-def _slice(scrape: Exposition, part: Gpu, sample: Sample | None) -> None:
-    gpu = labels(uuid=part.uuid, parent_uuid=part.parent_uuid)
-    about = labels(
-        profile=part.profile,
-        gpu_instance_id=part.gpu_instance_id,
-        compute_instance_id=part.compute_instance_id,
-        cuda_index=part.index.cuda,
-        torch_index=part.index.torch,
-    )
-    scrape.add("gisagent_mig_info", f"{gpu},{about}", 1)
-    for name, metric in _OF_SLICES.items() if sample else ():
-        scrape.add(metric, gpu, sample.values.get(name) if sample else None)
-
-
-def _age(then: float, now: float) -> float:
-    return round(max(0.0, now - then), 3)
+def collect_slices(inputs: ScrapeInputs) -> Iterator[Metric]:
+    slices = [part for card in inputs.state.cards.values() for part in card.mig]
+    yield metric(
+        "gisagent_mig_info",
+        "uuid parent_uuid profile gpu_instance_id compute_instance_id cuda_index torch_index",
+        "A MIG slice and its card.",
+        ((s.uuid, s.parent_uuid, s.profile, s.gpu_instance_id, s.compute_instance_id,
+          s.index.cuda, s.index.torch, 1) for s in slices))
+    sampled = [(s, sample) for s in slices if (sample := inputs.state.samples.get(s.uuid or ""))]
+    for field in inputs.fields.values():
+        if field.per_slice:
+            # Slices have names of their own, so that a sum over cards counts nothing twice.
+            yield metric(
+                field.metric.replace("_gpu_", "_mig_", 1), "uuid parent_uuid", field.help,
+                ((s.uuid, s.parent_uuid, sample.values.get(field.name)) for s, sample in sampled))
+# fmt: on

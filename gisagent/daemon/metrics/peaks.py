@@ -4,10 +4,10 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Mapping
 
-from gisagent.daemon.metrics.catalog import PEAK_WINDOW_SECONDS
 from gisagent.model.snapshot import Sample
 from gisagent.sources.fields import FIELDS
 
+PEAK_WINDOW_SECONDS = 60
 LONGEST_WINDOW_SECONDS = 3_600
 _WATCHED = tuple(name for name, field in FIELDS.items() if field.peaks)
 

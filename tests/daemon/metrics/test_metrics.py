@@ -1,17 +1,23 @@
+import os
 import re
 import subprocess
+import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from prometheus_client.openmetrics.parser import text_string_to_metric_families
+from prometheus_client import parser
+from prometheus_client.openmetrics import parser as openmetrics_parser
 
-from gisagent.daemon.metrics.catalog import METRICS
-from gisagent.daemon.metrics.exposition import Exposition, labels
+from gisagent.daemon.agent import Agent
+from gisagent.daemon.metrics import node as node_collectors
+from gisagent.daemon.metrics.exposition import encode, metric
 from gisagent.daemon.metrics.peaks import Peaks
 from gisagent.model.snapshot import Sample
+from gisagent.node.node import Node
 from gisagent.sources.fields import FIELDS
-from tests.daemon.metrics_page import metrics_page
+from tests.daemon.metrics_page import METRICS, SECTIONS, metrics_page
 from tests.daemon.running import Scrape
 from tests.support import DATA, ROOT, check_golden, eventually
 
@@ -21,15 +27,64 @@ VARYING = (
 )
 
 
+def steady(text):
+    text = re.sub(r"(build_info)\{.*\}", r"\1", re.sub(VARYING, r"\1 VARIES", text))
+    return re.sub(r'.*kind="timeout".*\n', "", text)
+
+
+def meaning(text, *, openmetrics=False):
+    """Each series' type, help and value, whatever the order and the spelling of numbers."""
+    text = text.replace(" VARIES\n", " 0\n")
+    families = (openmetrics_parser if openmetrics else parser).text_string_to_metric_families(text)
+    return {
+        (sample.name, *sorted(sample.labels.items())): (f.type, f.documentation, sample.value)
+        for f in families
+        for sample in f.samples
+    }
+
+
 @pytest.mark.parametrize("name", ["workstation", "mig"])
-def test_the_scrape_is_the_golden_one(simulate, serve, name):
+def test_the_scrape_is_the_golden_one_in_both_formats(simulate, serve, name):
     node = simulate(name)
     daemon = serve("--dcgm-exporter-metrics")
     active = sum(1 + len(card.slices) for card in node.cards if card.gpm)
     scrape = daemon.until(lambda scrape: scrape.text.count("_sm_activity_ratio{") == active)
-    text = re.sub(r"(build_info)\{.*\}", r"\1", re.sub(VARYING, r"\1 VARIES", scrape.text))
-    text = re.sub(r'.*kind="timeout".*\n', "", text)
-    check_golden(DATA / f"scrape-{name}.prom", text)
+    path = DATA / f"scrape-{name}.prom"
+    if os.environ.get("UPDATE_GOLDEN"):
+        path.write_text(steady(scrape.text))
+    golden = path.read_text()
+    assert meaning(steady(scrape.text)) == meaning(golden), "if it is meant, use UPDATE_GOLDEN=1"
+    # The parser adds _total to a counter's name, and would hide that the daemon had done so.
+    assert scrape.names == set(re.findall(r"(?m)^\w+", golden))
+    other = daemon.get("/metrics", headers={"Accept": "application/openmetrics-text"}).body.decode()
+    # OpenMetrics has no type for dcgm-exporter's counters.
+    golden = re.sub(r"(# TYPE DCGM_\w+) counter", r"\1 untyped", golden)
+    assert meaning(steady(other), openmetrics=True) == meaning(golden)
+
+
+def test_a_collector_that_raises_fails_alone_and_is_counted_and_logged_once(node, monkeypatch):
+    logged = []
+    with Node(node.settings) as opened:
+        agent = Agent(opened, lambda *line: logged.append(line))
+        eventually(lambda: agent.take_round() or not agent.state.not_ready)
+        whole = Scrape(agent.scrape(names=True).decode())
+        monkeypatch.setattr(node_collectors, "SLOWDOWN_BITS", None)
+        scrapes = [Scrape(agent.scrape(names=True).decode()) for _ in range(2)]
+        agent.jobs.close()
+    health = {declared.name for declared in SECTIONS["Health"]}
+    assert "gisagent_gpu_slowdown" in whole.names - scrapes[0].names <= health
+    failures = [s.value("errors_total", source="daemon") for s in (whole, *scrapes)]
+    assert failures == [0, 1, 2]
+    (message,) = [message for level, message in logged if level == "error"]
+    assert message.startswith('the metrics collector "Health" failed: AttributeError')
+
+
+def test_no_command_loads_prometheus_client_until_it_serves():
+    script = (
+        "import sys, gisagent.api, gisagent.cli.main as cli; cli.build_app(cli.COMMANDS); "
+        "sys.exit('prometheus_client' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_the_page_of_metrics_is_current():
@@ -44,7 +99,7 @@ def test_every_series_has_the_labels_that_the_docs_give_it(simulate, serve):
     node.simulation.inject("xid", node.cards[0].uuid, code=48)
     scrape = daemon.until(lambda s: s.all("job_gpu_info") and s.all("gpu_problem"))
     for sample in scrape.samples:
-        assert tuple(sample.labels) == METRICS[sample.name].labels, sample
+        assert set(sample.labels) == set(METRICS[sample.name].labels), sample
 
 
 @pytest.mark.parametrize("dcgm", ["auto", "off"])
@@ -116,10 +171,12 @@ def test_a_peak_waits_for_a_slow_scraper_and_then_goes():
 
 @given(st.text(st.characters() | st.sampled_from('"\\\n}{,=#\r\udcff'), max_size=30))
 def test_any_text_stays_one_label_in_both_formats(text):
-    scrape = Exposition()
-    scrape.add("gisagent_gpu_up", labels(uuid=text), 1)
-    (plain,) = Scrape(scrape.render(METRICS.values()).encode().decode()).samples
-    (family,) = text_string_to_metric_families(scrape.render(METRICS.values(), openmetrics=True))
+    def encoded(**options):
+        up = metric("gisagent_gpu_up", "uuid", "Help.", [(text, 0), (text, 1)])
+        return encode({"test": [up]}, pytest.fail, **options).decode()
+
+    (plain,) = Scrape(encoded()).samples
+    (family,) = openmetrics_parser.text_string_to_metric_families(encoded(openmetrics=True))
     assert plain.labels == family.samples[0].labels
     assert list(plain.labels) == ["uuid"]
     if text.replace("\n", "").isprintable():
@@ -128,10 +185,9 @@ def test_any_text_stays_one_label_in_both_formats(text):
 
 @pytest.mark.rig
 def test_promtool_finds_nothing_wrong_with_any_metric():
-    scrape = Exposition()
-    for metric in METRICS.values():
-        scrape.add(metric.name, labels(**dict.fromkeys(metric.labels, "x")), 1)
-    text = scrape.render(METRICS.values())
+    metrics = [replace(m, rows=[(*"x" * len(m.labels), 1)]) for m in METRICS.values()]
+    text = encode({"test": metrics}, pytest.fail).decode()
+    assert text.count("# TYPE ") == len(METRICS)
     done = subprocess.run(
         ["promtool", "check", "metrics"], input=text, text=True, capture_output=True
     )

@@ -17,7 +17,7 @@ def test_dcgm_exporters_gpu_label_is_the_id_in_the_map_of_the_same_scrape(node):
     observe, scrapes = exporter.observe, []
 
     def scrape_first(state):
-        scrapes.append(Scrape(agent.scrape(names=True)))
+        scrapes.append(Scrape(agent.scrape(names=True).decode()))
         observe(state)
 
     exporter.observe = scrape_first

@@ -4,11 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
-from gisagent.daemon.metrics.catalog import Metric
 from gisagent.daemon.metrics.dcgm_exporter import counters
 from gisagent.daemon.metrics.dcgm_exporter.job_mapping import JobMapping
-from gisagent.daemon.metrics.exposition import Exposition, labels
-from gisagent.daemon.metrics.node import driver_version
+from gisagent.daemon.metrics.exposition import ABSENT, Metric
 from gisagent.daemon.state import NodeState
 from gisagent.health.xids import describe_xid
 from gisagent.model.field import COUNTER, GAUGE
@@ -21,11 +19,11 @@ _NVLINK_COUNTERS = ("nvlink_tx_bytes", "nvlink_rx_bytes")
 _MIB = 2**20
 
 Holders = list[tuple[JobRow, JobGpuRow]]
-Value = tuple[str, float | None]
+Labels = Mapping[str, object]
 
 
 class DcgmExporter:
-    """`observe` is for the loop; `export` may be called from any thread."""
+    """`observe` is for the loop; `collect` may be called from any thread."""
 
     def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
         self._settings = settings
@@ -34,10 +32,6 @@ class DcgmExporter:
             chosen = counters.read_counters(settings.collectors, warn)
         self._labels = [counter for counter in chosen if counter.kind == counters.LABEL]
         self._counters = [counter for counter in chosen if counter.kind != counters.LABEL]
-        self.metrics = [
-            Metric(c.name, COUNTER if c.kind == COUNTER else GAUGE, (), c.help)
-            for c in self._counters
-        ]
         folder = settings.hpc_job_mapping_dir
         self._mapping = JobMapping(folder, warn) if folder else None
         self._dcgm_ids: dict[str, int] = {}
@@ -56,23 +50,31 @@ class DcgmExporter:
                     rate = (total - earlier) / (sample.monotonic - then) / 1_024_000
                     self._nvlink_rates[uuid] = int(rate)
 
-    def export(self, scrape: Exposition, state: NodeState, view: JobsView, now: float) -> None:
+    def collect(self, state: NodeState, view: JobsView, now: float) -> Iterator[Metric]:
         holders: defaultdict[str, Holders] = defaultdict(list)
         for job in view.jobs:
             for held in job.gpus if job.running else ():
                 holders[held.uuid].append((job, held))
         served = dict(self._served(state))
         mapped = self._mapping.jobs(served) if self._mapping else None
+        devices: list[tuple[Labels, Gpu, Gpu]] = []
         for key, (number, card, parts) in served.items():
             own = [holder for part in parts for holder in holders[part.uuid or ""]]
-            device = self._device_labels(state, card, parts[0], number) + self._pod_labels(own)
+            device = self._device_labels(state, card, parts[0], number) | self._pod_labels(own)
             # Only the mapping folder repeats a series for each job, as its users expect.
             jobs = _sole_slurm_job(own) if mapped is None else mapped.get(key, [])
-            devices = [f"{device},{labels(hpc_job=job)}" for job in jobs] or [device]
-            for counter in self._counters:
-                for extra, value in self._values(counter.field, state, card, parts[0], now):
-                    for pairs in devices:
-                        scrape.add(counter.name, pairs + extra, value)
+            variants = [{**device, "hpc_job": job} for job in jobs] or [device]
+            devices += [(labels, card, parts[0]) for labels in variants]
+        for counter in self._counters:
+            series = [
+                ({**labels, **extra}, value)
+                for labels, card, gpu in devices
+                for extra, value in self._values(counter.field, state, card, gpu, now)
+            ]
+            kind = COUNTER if counter.kind == COUNTER else GAUGE
+            names = tuple({name: None for labels, _ in series for name in labels})
+            rows = [(*(labels.get(n, ABSENT) for n in names), value) for labels, value in series]
+            yield Metric(counter.name, kind, names, counter.help, rows)
 
     def _ids(self, state: NodeState) -> dict[str, int]:
         """DCGM's IDs are remembered, so that an engine's restart does not relabel every series."""
@@ -94,10 +96,12 @@ class DcgmExporter:
             for instance, parts in instances.items():
                 yield f"{number}.{instance}" if card.mig else str(number), (number, card, parts)
 
-    def _device_labels(self, state: NodeState, card: Gpu, gpu: Gpu, number: int) -> str:
+    def _device_labels(
+        self, state: NodeState, card: Gpu, gpu: Gpu, number: int
+    ) -> dict[str, object]:
         domain, _, rest = (card.bus_id or "").upper().partition(":")
         bus_id = f"{domain:0>8}:{rest}" if card.bus_id else None
-        pairs = {
+        pairs: dict[str, object] = {
             "gpu": number,
             "uuid" if self._settings.use_old_namespace else "UUID": card.uuid,
             "pci_bus_id": bus_id,
@@ -111,25 +115,25 @@ class DcgmExporter:
         if not self._settings.no_hostname:
             pairs[self._settings.hostname_label] = state.map.host
         facts = {
-            "DCGM_FI_DRIVER_VERSION": driver_version(state),
+            "DCGM_FI_DRIVER_VERSION": state.driver_version,
             "DCGM_FI_DEV_NAME": card.name,
             "DCGM_FI_DEV_UUID": card.uuid,
             "DCGM_FI_DEV_MINOR_NUMBER": card.index.minor,
             "DCGM_FI_DEV_PCI_BUSID": bus_id,
         }
-        return labels(**pairs, **{label.name: facts[label.field] for label in self._labels})
+        return pairs | {label.name: facts[label.field] for label in self._labels}
 
-    def _pod_labels(self, holders: Holders) -> str:
+    def _pod_labels(self, holders: Holders) -> dict[str, object]:
         pods = {(job.pod, job.namespace, held.container) for job, held in holders if job.pod}
         if len(pods) != 1 or not self._settings.kubernetes:
-            return ""
+            return {}
         old = ("pod_name", "pod_namespace", "container_name")
         names = old if self._settings.use_old_namespace else ("pod", "namespace", "container")
-        return "," + labels(**dict(zip(names, pods.pop(), strict=True)))
+        return dict(zip(names, pods.pop(), strict=True))
 
     def _values(
         self, name: str, state: NodeState, card: Gpu, gpu: Gpu, now: float
-    ) -> Iterator[Value]:
+    ) -> Iterator[tuple[Labels, float | None]]:
         """The field's series, each with its further labels."""
         uuid = card.uuid or ""
         sample = state.samples.get(gpu.uuid or "")
@@ -138,19 +142,19 @@ class DcgmExporter:
             values = own if field.per_slice else state.samples[uuid].values
             if (value := values.get(field.name)) is not None:
                 value /= field.dcgm.scale
-                yield "", int(value) if field.dcgm.scale == _MIB else round(value, 6)
+                yield {}, int(value) if field.dcgm.scale == _MIB else round(value, 6)
         elif name == counters.MEMORY_SHARE:
-            yield "", _memory_share(own)
+            yield {}, _memory_share(own)
         elif name == counters.NVLINK_RATE and _NVLINK_COUNTERS[0] in state.samples[uuid].values:
-            yield "", self._nvlink_rates.get(uuid)
+            yield {}, self._nvlink_rates.get(uuid)
         elif name == counters.LAST_XID and uuid in state.xids:
             code = state.last_xids.get(uuid, 0)
             text = describe_xid(code).meaning if code else "No Error"
-            yield "," + labels(err_code=code, err_msg=text), code
+            yield {"err_code": code, "err_msg": text}, code
         elif name == counters.XID_COUNT and uuid in state.xids:
-            window = "," + labels(window_size_in_ms=XID_WINDOW_SECONDS * 1_000)
+            window = {"window_size_in_ms": XID_WINDOW_SECONDS * 1_000}
             counts = [
-                (f"{window},{labels(xid=code)}", count)
+                ({**window, "xid": code}, count)
                 for code, record in state.xids[uuid].items()
                 if (count := sum(now - time < XID_WINDOW_SECONDS for time in record.recent))
             ]
