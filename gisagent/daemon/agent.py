@@ -11,7 +11,7 @@ from gisagent.daemon import published
 from gisagent.daemon.log import Log, describe_fault
 from gisagent.daemon.metrics.collectors import COLLECTORS
 from gisagent.daemon.metrics.dcgm_exporter.metrics import DcgmExporter
-from gisagent.daemon.metrics.exposition import encode
+from gisagent.daemon.metrics.exposition import Encoder
 from gisagent.daemon.metrics.inputs import ScrapeInputs
 from gisagent.daemon.privacy import nameless_view
 from gisagent.daemon.privileges import find_privileges
@@ -46,6 +46,9 @@ class Agent:
         self._rounds = self._failures = 0
         self._last_errors: dict[str, str] = {}
         self._failures_lock = threading.Lock()
+        self._encoder = Encoder(
+            lambda title, error: self._count_failure(f'the metrics collector "{title}"', error)
+        )
 
     @property
     def state(self) -> NodeState:
@@ -97,11 +100,7 @@ class Agent:
         collectors = {title: collect(inputs) for title, collect in COLLECTORS.items()}
         if self.dcgm_exporter:
             collectors["dcgm-exporter's fields"] = self.dcgm_exporter.collect(state, view, now)
-        return encode(
-            collectors,
-            lambda title, error: self._count_failure(f'the metrics collector "{title}"', error),
-            openmetrics=openmetrics,
-        )
+        return self._encoder.encode(collectors, openmetrics=openmetrics)
 
     def _count_failure(self, what: str, error: Exception) -> None:
         """Count an unexpected exception, and log it unless it repeats the one before."""

@@ -1,7 +1,6 @@
 """Our metrics as prometheus-client's collectors, and their encoding."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -20,20 +19,39 @@ OPENMETRICS = openmetrics_format.CONTENT_TYPE_LATEST
 MAX_LABEL_LENGTH = 256
 # In place of a label's value: this series does not have the label at all.
 ABSENT = object()
+_EOF = b"# EOF\n"
 
 # The values of a series' labels, and then its own value.
 Row = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Metric:
-    """A metric's declaration, with its series in one scrape."""
+class Metric(Collector):
+    """A metric's declaration with its series in one scrape, as a custom collector."""
 
     name: str
     kind: Kind
     labels: tuple[str, ...]
     help: str
-    rows: Sequence[Row]
+    rows: tuple[Row, ...]
+
+    def collect(self) -> Iterator[core.Metric]:
+        family: core.Metric
+        if self.kind == GAUGE:
+            family = core.GaugeMetricFamily(self.name, _clean(self.help))
+        elif self.name.endswith("_total"):
+            family = core.CounterMetricFamily(self.name, _clean(self.help))
+        else:
+            # The library would add _total to the name of this counter of dcgm-exporter's.
+            family = core.UnknownMetricFamily(self.name, _clean(self.help))
+        # Keyed by labels: Prometheus rejects a series that is served twice.
+        known = {tuple(map(_label, row[:-1])): row[-1] for row in self.rows if row[-1] is not None}
+        for values, value in known.items():
+            labels = {n: v for n, v in zip(self.labels, values, strict=True) if v is not None}
+            # 15 digits hide the noise that a change of unit leaves in the last two.
+            family.samples.append(core.Sample(self.name, labels, float(f"{value:.15g}")))
+        if known:
+            yield family
 
 
 def metric(name: str, labels: str, help: str, rows: Iterable[Row]) -> Metric:
@@ -43,64 +61,47 @@ def metric(name: str, labels: str, help: str, rows: Iterable[Row]) -> Metric:
     value makes no series.
     """
     kind = COUNTER if name.endswith("_total") else GAUGE
-    return Metric(name, kind, tuple(labels.split()), help, list(rows))
+    return Metric(name, kind, tuple(labels.split()), help, tuple(rows))
 
 
-def encode(
-    collectors: Mapping[str, Iterable[Metric]],
-    on_error: Callable[[str, Exception], None],
-    *,
-    openmetrics: bool = False,
-) -> bytes:
-    """One scrape, in Prometheus' text format or in OpenMetrics."""
-    # Each scrape has its own registry, because clients differ in what they may see.
+class Encoder:
+    """Encodes scrapes, from any thread.
+
+    The library takes 10 microseconds a series, and on a large node most metrics do not change
+    between scrapes. So each is encoded on its own, and its text is kept until it changes.
+    """
+
+    def __init__(self, on_error: Callable[[str, Exception], None]) -> None:
+        self._on_error = on_error
+        self._latest: dict[tuple[str, bool], tuple[Metric, bytes]] = {}
+
+    def encode(self, collectors: Mapping[str, Iterable[Metric]], *, openmetrics: bool) -> bytes:
+        """A collector that raises loses the rest of its own metrics, and no others."""
+        parts = []
+        for title, metrics in collectors.items():
+            try:
+                for current in metrics:
+                    key = current.name, openmetrics
+                    latest = self._latest.get(key)
+                    if latest is None or latest[0] != current:
+                        latest = self._latest[key] = current, _encode(current, openmetrics)
+                    parts.append(latest[1])
+            except Exception as error:
+                self._on_error(title, error)
+        return b"".join([*parts, _EOF] if openmetrics else parts)
+
+
+def _encode(current: Metric, openmetrics: bool) -> bytes:
     registry = core.CollectorRegistry()
-    for name, metrics in collectors.items():
-        registry.register(_IsolatedCollector(name, metrics, on_error))
+    registry.register(current)
     if openmetrics:
-        return openmetrics_format.generate_latest(registry)  # type: ignore[no-untyped-call,no-any-return]
-    # The library would add _total to dcgm-exporter's counters, so it encodes them without a type.
-    # That is right in OpenMetrics. In this format we write their TYPE lines.
-    text = prometheus_client.generate_latest(registry)
-    return re.sub(rb"# TYPE (\w+) untyped\n(?=\1)", rb"# TYPE \1 counter\n", text)
-
-
-class _IsolatedCollector(Collector):
-    """A collector whose exception costs only its own metrics, and not the whole scrape."""
-
-    def __init__(
-        self, name: str, metrics: Iterable[Metric], on_error: Callable[[str, Exception], None]
-    ) -> None:
-        self._name, self._metrics, self._on_error = name, metrics, on_error
-
-    def collect(self) -> Iterator[core.Metric]:
-        try:
-            yield from (family for family in map(_family, self._metrics) if family.samples)
-        except Exception as error:
-            self._on_error(self._name, error)
-
-
-def _family(declared: Metric) -> core.Metric:
-    name, text = declared.name, _clean(declared.help)
-    family: core.Metric
-    if declared.kind == GAUGE:
-        family = core.GaugeMetricFamily(name, text)
-    elif name.endswith("_total"):
-        family = core.CounterMetricFamily(name, text)
-    else:
-        family = core.UnknownMetricFamily(name, text)
-    # Keyed by labels: Prometheus rejects a series that is served twice.
-    samples = {}
-    for row in declared.rows:
-        if row[-1] is not None:
-            values = tuple(map(_label, row[:-1]))
-            labels = dict(zip(declared.labels, values, strict=True))
-            if None in values:
-                labels = {key: value for key, value in labels.items() if value is not None}
-            # 15 digits hide the noise that a change of unit leaves in the last two.
-            samples[values] = core.Sample(name, labels, float(f"{row[-1]:.15g}"))  # type: ignore[arg-type]
-    family.samples.extend(samples.values())
-    return family
+        text: bytes = openmetrics_format.generate_latest(registry)  # type: ignore[no-untyped-call]
+        return text.removesuffix(_EOF)
+    # Unlike OpenMetrics, this format allows a counter without _total, so we write its TYPE line.
+    line = f"\n# TYPE {current.name} ".encode()
+    return prometheus_client.generate_latest(registry).replace(
+        line + b"untyped\n", line + b"counter\n", 1
+    )
 
 
 @lru_cache(maxsize=2_048, typed=True)

@@ -12,7 +12,7 @@ from prometheus_client.openmetrics import parser as openmetrics_parser
 
 from gisagent.daemon.agent import Agent
 from gisagent.daemon.metrics import node as node_collectors
-from gisagent.daemon.metrics.exposition import encode, metric
+from gisagent.daemon.metrics.exposition import Encoder, metric
 from gisagent.daemon.metrics.peaks import Peaks
 from gisagent.model.snapshot import Sample
 from gisagent.node.node import Node
@@ -171,9 +171,9 @@ def test_a_peak_waits_for_a_slow_scraper_and_then_goes():
 
 @given(st.text(st.characters() | st.sampled_from('"\\\n}{,=#\r\udcff'), max_size=30))
 def test_any_text_stays_one_label_in_both_formats(text):
-    def encoded(**options):
+    def encoded(openmetrics=False):
         up = metric("gisagent_gpu_up", "uuid", "Help.", [(text, 0), (text, 1)])
-        return encode({"test": [up]}, pytest.fail, **options).decode()
+        return Encoder(pytest.fail).encode({"test": [up]}, openmetrics=openmetrics).decode()
 
     (plain,) = Scrape(encoded()).samples
     (family,) = openmetrics_parser.text_string_to_metric_families(encoded(openmetrics=True))
@@ -185,8 +185,8 @@ def test_any_text_stays_one_label_in_both_formats(text):
 
 @pytest.mark.rig
 def test_promtool_finds_nothing_wrong_with_any_metric():
-    metrics = [replace(m, rows=[(*"x" * len(m.labels), 1)]) for m in METRICS.values()]
-    text = encode({"test": metrics}, pytest.fail).decode()
+    metrics = [replace(m, rows=((*"x" * len(m.labels), 1),)) for m in METRICS.values()]
+    text = Encoder(pytest.fail).encode({"test": metrics}, openmetrics=False).decode()
     assert text.count("# TYPE ") == len(METRICS)
     done = subprocess.run(
         ["promtool", "check", "metrics"], input=text, text=True, capture_output=True

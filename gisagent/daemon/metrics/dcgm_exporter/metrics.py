@@ -74,7 +74,7 @@ class DcgmExporter:
             kind = COUNTER if counter.kind == COUNTER else GAUGE
             names = tuple({name: None for labels, _ in series for name in labels})
             rows = [(*(labels.get(n, ABSENT) for n in names), value) for labels, value in series]
-            yield Metric(counter.name, kind, names, counter.help, rows)
+            yield Metric(counter.name, kind, names, counter.help, tuple(rows))
 
     def _ids(self, state: NodeState) -> dict[str, int]:
         """DCGM's IDs are remembered, so that an engine's restart does not relabel every series."""
