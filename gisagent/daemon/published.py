@@ -15,7 +15,7 @@ from gisagent.node.control import Peer
 from gisagent.owners.process import user_name
 from gisagent.util.errors import UsageError
 from gisagent.util.files import replace_file
-from gisagent.util.text import printable, quoted, read_text, suggestion
+from gisagent.util.text import printable, quoted, read_bytes, suggestion
 from gisagent.util.threads import SerialExecutor
 
 RESULTS = ("pass", "fail", "inconclusive")
@@ -105,7 +105,7 @@ class Published:
         self._tables: dict[str, Entries] = {op: {} for op in OPERATIONS}
         if os.path.exists(path):
             try:
-                saved = json.loads(read_text(path, "file", MAX_FILE_BYTES))
+                saved = json.loads(read_bytes(path, "file", MAX_FILE_BYTES))
                 self._tables |= {op: checked(op, saved[op]) for op in _KEPT}
             except (ValueError, KeyError, TypeError, RecursionError):
                 log("warning", f"{printable(str(path))} is unreadable: its verdicts are left out.")

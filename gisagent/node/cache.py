@@ -18,7 +18,7 @@ from gisagent.model.sighting import Sighting, SourceStatus, Survey
 from gisagent.sources.machine import Machine
 from gisagent.util.errors import UsageError
 from gisagent.util.files import replace_file
-from gisagent.util.text import read_text
+from gisagent.util.text import read_bytes
 
 MAX_BYTES, MAX_ENTRIES = 2**20, 8
 _MARK = "gisagent_map_cache"
@@ -95,7 +95,7 @@ class MapCache:
         try:
             if not self._path.is_file():
                 return {}
-            document = json.loads(read_text(self._path, "cache", MAX_BYTES))
+            document = json.loads(read_bytes(self._path, "cache", MAX_BYTES))
             return dict(document["entries"]) if document[_MARK] == 1 else {}
         except (UsageError, OSError, ValueError, KeyError, TypeError, RecursionError):
             return {}

@@ -60,13 +60,15 @@ def load_node(name: str, host: str) -> NodeSpec:
     if name.strip().lower() in BUILT_IN:
         name = name.strip().lower()
         path = _FOLDER / f"{name}.yaml"
+        text = path.read_text("utf-8")
     else:
         path = parsers.path(name)
         if re.fullmatch(r"\w{1,40}", name) and not path.exists():
             hint = suggestion(name.lower(), BUILT_IN)
             raise UsageError(f"there is no built-in node or file called {quoted(name)}. {hint}")
+        text = read_text(path, "node file", MAX_BYTES).replace("\xa0", " ")
     shown = printable(str(path))
-    document = parse_yaml(read_text(path, "node file", MAX_BYTES).replace("\xa0", " "), shown)
+    document = parse_yaml(text, shown)
     try:
         return _node(document, path.stem, f"{host}/{path.stem}")
     except UsageError as error:

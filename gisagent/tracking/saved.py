@@ -16,7 +16,7 @@ from gisagent.owners.owner import Owner
 from gisagent.tracking.running_job import RunningJob
 from gisagent.tracking.view import JobRow
 from gisagent.util.errors import UsageError
-from gisagent.util.text import printable, read_text
+from gisagent.util.text import printable, read_bytes
 from gisagent.util.typed_json import decode, encode
 
 # Hidden, so that `gisagent report` does not take it for a record.
@@ -87,7 +87,7 @@ def read_saved(folder: Path, boot: str, warn: Callable[[str], None]) -> Saved:
     try:
         if not path.exists():
             return Saved()
-        saved = decode(Saved, json.loads(read_text(path, "list of running jobs", MAX_BYTES)))
+        saved = decode(Saved, json.loads(read_bytes(path, "list of running jobs", MAX_BYTES)))
         if saved.format_version != 1:
             raise UsageError("it is of a newer format")
     except (OSError, ValueError, RecursionError) as error:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from gisagent.util.errors import UsageError
 
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+
 
 def printable(text: str) -> str:
     """Escape what could steer a terminal, forge a log line or fail to encode."""
@@ -29,20 +31,32 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"Did you mean '{close[0]}'?" if close else f"Known: {', '.join(names)}."
 
 
-def decode(data: bytes) -> str:
-    """A saved file's text, whatever its byte-order mark and line ends."""
-    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def decode(data: bytes) -> str | None:
+    """A saved file's text, with Unix line ends. None if it is not UTF-8, UTF-16 or cp1252."""
+    # Imported late: most commands read no user's file, and the import takes 15 ms.
+    from charset_normalizer import from_bytes
+
+    # With an empty sample, the first encoding that fits wins: the byte-order mark's, UTF-8, cp1252.
+    # Scoring a sample would reject short files, and read some valid UTF-8 as cp1252.
+    match = from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=ENCODINGS, preemptive_behaviour=False
+    ).best()
+    return None if match is None else str(match).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path, what: str, max_bytes: int) -> str:
-    """Read a file that a user named; ``what`` says which, as in "config file"."""
+    """Read a file that a user may have saved. ``what`` names its kind, as in "config file"."""
+    text = decode(read_bytes(path, what, max_bytes))
+    if text is None:
+        raise UsageError(
+            f"the {what} {printable(str(path))} is not UTF-8, UTF-16 or Windows-1252 text. "
+            "Check the path, or save the file as UTF-8."
+        )
+    return text
+
+
+def read_bytes(path: Path, what: str, max_bytes: int) -> bytes:
+    """Read a file of limited size. Enough by itself for the files that only gisagent writes."""
     shown = printable(str(path))
     try:
         # Without O_NONBLOCK, opening a FIFO that has no writer would hang.
@@ -57,4 +71,4 @@ def read_text(path: Path, what: str, max_bytes: int) -> str:
         raise UsageError(
             f"the {what} {shown} is over the limit of {max_bytes:,} bytes. Check the path."
         )
-    return decode(data)
+    return data

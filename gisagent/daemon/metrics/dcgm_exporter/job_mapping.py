@@ -55,7 +55,7 @@ def _read_jobs(folder: Path, key: str) -> list[str]:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1 or status.st_size > MAX_BYTES:
             return []
-        text = decode(os.read(descriptor, MAX_BYTES))
+        text = decode(os.read(descriptor, MAX_BYTES)) or ""
     except OSError:
         return []
     finally:
