@@ -217,8 +217,11 @@ def _get(row: Mapping[str, Any], key: str, parse: Callable[[str], T], default: T
 def _table(item: object, what: str, known: Collection[str] | None) -> dict[str, Any]:
     if not isinstance(item, dict):
         raise UsageError(f"{what} must be key: value pairs. `gisagent capture` gives an example.")
-    table = {_key(key): value for key, value in item.items()}
-    for key in table:
+    table = {}
+    for spelling, value in item.items():
+        if (key := _key(spelling)) in table:
+            raise UsageError(f"{what} has the key {quoted(key)} twice. Keep one.")
+        table[key] = value
         if known is not None and key not in known:
             raise UsageError(f"{what} cannot have {quoted(key)}. {suggestion(key, known)}")
     return table

@@ -121,6 +121,13 @@ def test_a_node_file_reads_the_same_however_it_was_saved(tmp_path, save):
         ("cards: [{}]\nfaults: [{kind: xid, gpu: 0}]", "needs code"),
         ("cards: [{}]\nfaults: [{kind: lost, gpu: 4}]", "gpu 4"),
         ("format_version: 2", "Upgrade gisagent"),
+        ("cards: [{}]\ncards: [{}, {}]", "'cards' twice"),
+        (
+            "cards:\n- {}\n- minor: 1\n  'minor': 2",
+            "'minor' twice in the block that starts on line 3",
+        ),
+        ('{\t"cards": [{"minor": 1, "minor": 2}]}', "'minor' twice"),
+        ("cards: [{bus_id: 01:00.0, Bus-ID: 02:00.0}]", "'bus_id' twice"),
         ("a: &a [x]\nb: [*a, *a]", "alias"),
         pytest.param("cards: " + "[" * 200_000, "nest", id="deep"),
         pytest.param("cards: [" + "{}," * 65 + "]", "at most 64", id="many"),

@@ -43,6 +43,8 @@ class WebConfig:
     logins: Logins | None
     headers: Mapping[str, str]
     files: tuple[Path, ...]
+    # Set where the file seems meant to protect the daemon, and does not.
+    warning: str | None
 
     @property
     def has_login(self) -> bool:
@@ -64,7 +66,7 @@ class WebConfigFile:
 
     def __init__(self, path: Path, log: Log) -> None:
         self._path, self._log = path, log
-        self.current = read_web_config(path, log)
+        self._use(read_web_config(path, log))
         self._stamps = _stamps(self.current.files)
 
     def refreshed(self) -> WebConfig:
@@ -77,10 +79,15 @@ class WebConfigFile:
                     self.current.has_login and not config.has_login
                 ):
                     raise UsageError("TLS or the login was removed, which takes a restart.")
-                self.current = config
+                self._use(config)
             except UsageError as error:
                 self._log("warning", f"{error} The earlier web configuration stays in force.")
         return self.current
+
+    def _use(self, config: WebConfig) -> None:
+        self.current = config
+        if config.warning:
+            self._log("warning", f"{printable(str(self._path))} {config.warning}")
 
 
 def read_web_config(path: Path, log: Log) -> WebConfig:
@@ -100,9 +107,24 @@ def read_web_config(path: Path, log: Log) -> WebConfig:
             _logins(_table(top.get("basic_auth_users"), "basic_auth_users")),
             _headers(_table(http.get("headers"), "headers", _HEADERS)),
             (path, *files.values()),
+            _warning(top),
         )
     except UsageError as error:
         raise UsageError(f"{shown}: {error}") from None
+
+
+def _warning(top: Mapping[str, Any]) -> str | None:
+    """Prometheus' exporters accept such a file too, so it is no error."""
+    tls = top.get("tls_server_config")
+    if top.get("basic_auth_users") or (tls and "basic_auth_users" not in top):
+        return None
+    if tls:
+        return "has no user under basic_auth_users, so no password is asked. Add one."
+    cause = "has no user and no certificate" if top else "is empty"
+    return (
+        f"{cause}, so the daemon serves with no login and no TLS. "
+        "Fill in basic_auth_users or tls_server_config."
+    )
 
 
 def _table(value: object, name: str, keys: Iterable[str] | None = None) -> dict[str, Any]:

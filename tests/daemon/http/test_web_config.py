@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gisagent.daemon.http.web_config import read_web_config
+from gisagent.daemon.http.web_config import WebConfigFile, read_web_config
 from gisagent.util.errors import UsageError
 from tests.support import eventually
 
@@ -129,6 +129,7 @@ def test_only_a_client_certificate_of_the_authority_and_the_name_gets_in(
         (TLS, "cannot load"),
         (TLS + "  client_ca_file: ca.crt\n", "RequireAndVerifyClientCert"),
         (TLS + "  min_version: TLS10\n", "TLS12, TLS13"),
+        ("basic_auth_users:\n  ann: hunter2\nbasic_auth_users:\n", "'basic_auth_users' twice"),
         ("[" * 500, "nested over"),
         ("#" * 70_000, "over the limit"),
     ],
@@ -139,6 +140,33 @@ def test_a_faulty_file_stops_the_start_and_shows_no_secret(node, config, text, c
     assert done.returncode == 2
     assert cause in done.stderr
     assert "hunter2" not in done.stderr
+
+
+def test_an_empty_file_starts_the_daemon_with_a_warning(node, serve, config):
+    daemon = serve("--web-config-file", config("# to do\n"), ready=False)
+    assert daemon.get("/health").status == 200
+    assert "web.yml is empty, so the daemon serves with no login and no TLS" in daemon.log
+
+
+@pytest.mark.parametrize(
+    ("text", "causes"),
+    [
+        ("", ["is empty"]),
+        ("{}", ["is empty"]),
+        ("basic_auth_users:\n", ["has no user and no certificate"]),
+        (TLS + "basic_auth_users: {}\n", ["has no user under basic_auth_users"]),
+        (TLS, []),
+        (users(ann="x"), []),
+    ],
+    ids=["empty", "braces", "no-user", "tls-no-user", "tls", "login"],
+)
+def test_only_a_file_that_protects_less_than_it_seems_to_gets_a_warning(
+    config, certificate, text, causes
+):
+    certificate("server")
+    logged = []
+    WebConfigFile(config(text), lambda _, message: logged.append(message))
+    assert [line.partition("web.yml ")[2].partition(",")[0] for line in logged] == causes
 
 
 PIECES = ["tls_server_config:", "basic_auth_users:", "http_server_config:", "headers:", "\n", "  "]
