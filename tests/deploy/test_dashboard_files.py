@@ -75,8 +75,8 @@ def check_choices(model):
 def test_the_committed_files_are_the_generators_output(tmp_path):
     passes(sys.executable, "-m", "deploy.grafana.generator", tmp_path, cwd=ROOT)
     made = {path.relative_to(tmp_path): path.read_text() for path in tmp_path.rglob("*.*")}
-    folders = (DEPLOY / "grafana/dashboards", DEPLOY / "helm/gisagent/files")
-    kept = {path.relative_to(DEPLOY): path.read_text() for f in folders for path in f.iterdir()}
+    folder = DEPLOY / "grafana/dashboards"
+    kept = {path.relative_to(DEPLOY): path.read_text() for path in folder.iterdir()}
     stale = [str(path) for path in {*made, *kept} if made.get(path) != kept.get(path)]
     assert not stale, "run python -m deploy.grafana.generator"
     assert sorted(DASHBOARDS) == ["fleet", "job", "node", "stress"]

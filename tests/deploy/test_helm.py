@@ -172,6 +172,17 @@ def test_the_rules_and_dashboards_come_through_helm_unchanged():
     assert len(json.dumps(found["ConfigMap"], separators=(",", ":"))) < 256 * 1024
 
 
+def test_the_chart_is_whole_in_the_sdist_and_once_packaged(tmp_path):
+    passes(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", tmp_path, cwd=ROOT)
+    passes("tar", "xf", *tmp_path.glob("*.tar.gz"), "-C", tmp_path)
+    (chart,) = tmp_path.glob("*/deploy/helm/gisagent")
+    expected = objects(MONITORING)
+    assert objects(MONITORING, chart=chart) == expected
+    passes("helm", "package", chart, "-d", tmp_path)
+    shutil.rmtree(chart.parents[2])
+    assert objects(MONITORING, chart=next(tmp_path.glob("*.tgz"))) == expected
+
+
 def test_the_daemons_command_runs_with_every_option(short_tmp):
     assert not unknown_settings(template(EVERYTHING).stdout)
     _, container = pod(rendered(EVERYTHING)["DaemonSet"])
