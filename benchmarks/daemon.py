@@ -12,10 +12,13 @@ import argparse
 import contextlib
 import json
 import os
+import random
 import socket
 import statistics
 import tempfile
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from daemon_peer import compare
@@ -50,10 +53,24 @@ def loads(simulation, count, jobs, first=0):
         yield Load(uuid, FIRST_PID + first + number, 0.001, 2**20, cgroup=cgroup)
 
 
-def scrape_times(daemon, count):
+def change_loads(simulation, count, jobs):
+    """Give every process new figures and replace one, so that all their metrics change."""
+    *rest, last = (
+        replace(load, utilization=random.uniform(0.001, 0.01), memory_bytes=random.randrange(2**24))
+        for load in loads(simulation, count, jobs)
+    )
+    other = replace(last, pid=last.pid + 1)
+    gone, new = random.sample([last, other], 2)
+    simulation.set_loads([*rest, new])
+    simulation.clear_load(gone.pid)
+
+
+def scrape_times(daemon, count, before=None):
     """Milliseconds, far enough apart that no rendering is used twice."""
     times = []
     for _ in range(count):
+        if before:
+            before()
         time.sleep(0.27)
         times.append(daemon.timed_scrape() * 1_000)
     return times
@@ -76,7 +93,8 @@ def scale(arguments):
             time.sleep(10)
             cpu = (cpu_seconds([daemon.pid]) - before) / 10
             before, start = cpu_seconds([daemon.pid]), time.monotonic()
-            times = scrape_times(daemon, arguments.scrapes)
+            change = partial(change_loads, simulation, processes, jobs)
+            times = scrape_times(daemon, arguments.scrapes, change if arguments.changing else None)
             extra = cpu_seconds([daemon.pid]) - before - cpu * (time.monotonic() - start)
             print(
                 f"{processes} processes in {jobs} jobs: {daemon.series()} series, {spread(times)}, "
@@ -149,6 +167,7 @@ def main():
     parser.add_argument("--seconds", type=int, default=60, help="length of each comparison")
     parser.add_argument("--scrapes", type=int, default=100)
     parser.add_argument("--size", nargs=2, type=int, action="append", metavar=("PROCESSES", "JOBS"))
+    parser.add_argument("--changing", action="store_true", help="scale: processes keep changing")
     parser.add_argument("--jobs", type=int, default=100_000)
     arguments = parser.parse_args()
     if arguments.what == "peer" and not arguments.peer:
