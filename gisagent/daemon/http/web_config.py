@@ -92,7 +92,10 @@ class WebConfigFile:
 
 def read_web_config(path: Path, log: Log) -> WebConfig:
     shown = printable(str(path))
-    document = parse_yaml(read_text(path, "web configuration", MAX_BYTES), shown)
+    text = read_text(path, "web configuration", MAX_BYTES)
+    # Text pasted from a web page may have no-break spaces as its indents and after its colons.
+    text = re.sub(r"(?m)(?:^|:)[ \xa0]+", lambda found: found[0].replace("\xa0", " "), text)
+    document = parse_yaml(text, shown)
     try:
         sections = ("tls_server_config", "http_server_config", "basic_auth_users")
         top = _table(document, "the file", sections)

@@ -142,6 +142,12 @@ def test_a_faulty_file_stops_the_start_and_shows_no_secret(node, config, text, c
     assert "hunter2" not in done.stderr
 
 
+def test_a_file_pasted_with_no_break_spaces_keeps_its_login(config):
+    pasted = config(users(ann="x").replace(" ", "\xa0"))
+    logins = read_web_config(pasted, pytest.fail).logins
+    assert logins.refusal(login("ann", "x")["Authorization"]) is None
+
+
 def test_an_empty_file_starts_the_daemon_with_a_warning(node, serve, config):
     daemon = serve("--web-config-file", config("# to do\n"), ready=False)
     assert daemon.get("/health").status == 200
