@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from gisagent.insight.explain import explain
 from gisagent.jobs.dcgm.comparison import with_dcgm
+from gisagent.model.field import Fields
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import MAX_NOTES, DcgmFigures, Report
@@ -16,6 +17,7 @@ from gisagent.records.summary import summarise
 from gisagent.records.totals.claims import Identify
 from gisagent.records.totals.gpu import GpuTotals
 from gisagent.records.totals.running import MAX_POINTS
+from gisagent.sources.fields import FIELDS
 
 # Shared by all of a record's GPUs, so that a node of 56 slices also stays under 1 MB.
 POINTS_PER_RECORD = 16 * MAX_POINTS
@@ -35,6 +37,7 @@ class Recording:
         gpus: Iterable[Gpu],
         *,
         interval: float,
+        fields: Fields = FIELDS,
         identify: Identify | None = None,
         granted: bool = False,
         host: str = "",
@@ -43,7 +46,7 @@ class Recording:
         self.job = job
         self.run_id = os.urandom(6).hex()
         self._interval, self._identify = interval, identify
-        self._granted = granted
+        self._fields, self._granted = fields, granted
         self._host, self._simulated = host, simulated
         self._start: tuple[float, float] | None = None
         self._seconds = 0.0
@@ -78,7 +81,7 @@ class Recording:
         for key, gpu in named.items():
             if key not in self._totals:
                 self._totals[key] = GpuTotals(
-                    gpu, self._interval, max(points, 2), granted=self._granted
+                    gpu, self._fields, self._interval, max(points, 2), granted=self._granted
                 )
 
     def add(self, snapshot: Snapshot, shares: Mapping[str, float] | None = None) -> None:

@@ -1,11 +1,16 @@
 """A reading's description. The table itself is `gisagent.sources.fields`."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal["gauge", "counter"]
 GAUGE: Kind = "gauge"
 COUNTER: Kind = "counter"
+# How a job totals a reading: mean and extremes, a counter's growth, its highest value, or all
+# the bits that were ever set.
+Totalling = Literal["range", "growth", "highest", "bits"]
 
 
 def scaled(value: float, scale: float) -> float:
@@ -20,10 +25,8 @@ class Dcgm:
     id: int
     name: str
     scale: float = 1
-
-    @property
-    def profiling(self) -> bool:
-        return self.id > 1000
+    # It needs DCGM's profiling module, which locks out profilers such as Nsight.
+    profiling: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class NvmlGpm:
 
 @dataclass(frozen=True)
 class Field:
-    """The name ends in the unit, which is a base unit."""
+    """One reading. Its name ends in its unit, which is a base unit."""
 
     name: str
     kind: Kind
@@ -72,6 +75,18 @@ class Field:
     peaks: bool = False
     # A MIG slice has a value of its own.
     per_slice: bool = False
+    # By default, a gauge's range or a counter's growth.
+    total: Totalling | None = None
+    # A job's record keeps it over time.
+    plotted: bool = False
+    # The most that a counter can grow in a second. A counter of events has no limit.
+    max_rate: float = math.inf
+    # The reading that limits this one: a value far above it is impossible.
+    limited_by: str | None = None
+
+    @property
+    def totalling(self) -> Totalling:
+        return self.total or ("growth" if self.kind == COUNTER else "range")
 
     @property
     def metric(self) -> str:
@@ -80,3 +95,7 @@ class Field:
 
     def accepts(self, value: float) -> bool:
         return self.valid[0] <= value <= self.valid[1]
+
+
+# By name.
+Fields = Mapping[str, Field]

@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from gisagent.model.field import Fields
 from gisagent.model.sighting import SourceStatus, Survey
 from gisagent.node.child import Child, ChildDiedError
 from gisagent.settings import Settings
@@ -34,9 +35,14 @@ class DcgmClient:
     """Starts no child while DCGM is off, is not installed, or has no engine to talk to."""
 
     def __init__(
-        self, settings: Settings, simulation: "Simulation | None", *, embed_if_absent: bool = False
+        self,
+        settings: Settings,
+        simulation: "Simulation | None",
+        *,
+        fields: Fields = FIELDS,
+        embed_if_absent: bool = False,
     ) -> None:
-        self._settings = settings
+        self._settings, self._fields = settings, fields
         self._simulation = simulation
         self._embed_if_absent = embed_if_absent
         self._lock = threading.RLock()
@@ -188,7 +194,7 @@ class DcgmClient:
         if self._child is None:
             profiling = [
                 field.dcgm.id
-                for field in FIELDS.values()
+                for field in self._fields.values()
                 if field.dcgm and field.dcgm.profiling and self._settings.dcgm_profiling
             ]
             self._child = Child(

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from gisagent.model.field import Fields
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.model.sighting import BROKEN, GpuState, SourceStatus, Survey
 from gisagent.model.snapshot import Snapshot
@@ -16,6 +17,7 @@ from gisagent.node.sampler import Sampler
 from gisagent.node.xids import XidCounts
 from gisagent.settings import Settings
 from gisagent.sources.cuda import survey_cuda
+from gisagent.sources.fields import FIELDS
 from gisagent.sources.machine import Machine
 from gisagent.util.errors import UnavailableError
 from gisagent.util.threads import finishes, in_background
@@ -29,10 +31,15 @@ _CALM_SECONDS, _TROUBLED_SECONDS, _LEAST_SECONDS = 15, 5, 1
 
 
 class Node:
-    """Use it from one thread at a time. ``embed_dcgm``: embed an engine if none answers."""
+    """The GPUs of this machine and their readings. Use it from one thread at a time.
 
-    def __init__(self, settings: Settings, *, embed_dcgm: bool = False) -> None:
-        self.settings = settings
+    ``fields``: what is read. ``embed_dcgm``: embed an engine if none answers.
+    """
+
+    def __init__(
+        self, settings: Settings, *, fields: Fields = FIELDS, embed_dcgm: bool = False
+    ) -> None:
+        self.settings, self.fields = settings, fields
         self.simulation: Simulation | None = None
         self.machine = Machine()
         if settings.simulated:
@@ -40,11 +47,11 @@ class Node:
 
             self.simulation = simulation.Simulation.open(settings)
             self.machine = machine.SimulatedMachine(self.simulation)
-        self.dcgm = DcgmClient(settings, self.simulation, embed_if_absent=embed_dcgm)
-        self._nvml = NvmlClient(self.machine)
+        self.dcgm = DcgmClient(settings, self.simulation, fields=fields, embed_if_absent=embed_dcgm)
+        self._nvml = NvmlClient(self.machine, fields)
         self._discovery = Discovery(settings, self.machine, self.dcgm)
         self._xids = XidCounts(self.machine, pairing_seconds=max(30, 2 * settings.interval))
-        self._sampler = Sampler(self.dcgm, self._xids, settings.dcgm_profiling)
+        self._sampler = Sampler(fields, self.dcgm, self._xids, settings.dcgm_profiling)
         self._found: GpuMap | None = None
         self._shown: GpuMap | None = None
         self._finding: Future[GpuMap] | None = None
@@ -128,7 +135,7 @@ class Node:
         while self._holds_driver() and time.monotonic() < deadline:
             time.sleep(0.05)
         released = surveyed and not self._holds_driver()
-        self._nvml = NvmlClient(self.machine, predecessor=self._nvml)
+        self._nvml = NvmlClient(self.machine, self.fields, predecessor=self._nvml)
         self._found = self._finding = None
         self._sampler.forget()
         return released

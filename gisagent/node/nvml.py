@@ -6,6 +6,7 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import replace
 
+from gisagent.model.field import Fields
 from gisagent.model.sighting import Sighting, SourceStatus, Survey
 from gisagent.model.snapshot import CardReply
 from gisagent.node.child import Child, ChildDiedError
@@ -19,8 +20,10 @@ _LATER_SURVEY_SECONDS = 6
 
 
 class NvmlClient:
-    def __init__(self, machine: Machine, predecessor: "NvmlClient | None" = None) -> None:
-        self._machine = machine
+    def __init__(
+        self, machine: Machine, fields: Fields, predecessor: "NvmlClient | None" = None
+    ) -> None:
+        self._machine, self._fields = machine, fields
         self._lock = threading.Lock()
         self._child: Child | None = None
         self._stuck: list[Child] = predecessor._stuck if predecessor else []
@@ -107,7 +110,7 @@ class NvmlClient:
             self._why_none = "earlier collectors are stuck in the driver"
             return None
         try:
-            return Child(COLLECTOR, self._machine)
+            return Child(COLLECTOR, self._machine, self._fields)
         except OSError as error:
             self._why_none = f"the collector process did not start: {error}"
             return None

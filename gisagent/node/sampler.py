@@ -1,5 +1,6 @@
 """One round of readings: what is due, from NVML and DCGM, checked and merged."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -7,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from gisagent.model.field import NvmlGpm, scaled
+from gisagent.model.field import Fields, NvmlGpm, scaled
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.sighting import GpuState
 from gisagent.model.snapshot import CardReply, Reading, Sample
@@ -15,19 +16,13 @@ from gisagent.node.child import ChildDiedError
 from gisagent.node.dcgm import DcgmClient
 from gisagent.node.nvml import NvmlClient
 from gisagent.node.xids import XidCounts
-from gisagent.sources.fields import FIELDS
 from gisagent.util.threads import finishes
 
 UNRESPONSIVE_SECONDS = 6
 # How much longer than NVML a round waits for DCGM.
 _DCGM_SECONDS = 0.5
-
-_GPM = tuple(name for name, row in FIELDS.items() if isinstance(row.nvml, NvmlGpm))
-_BY_CADENCE = {
-    cadence: tuple(name for name, row in FIELDS.items() if row.cadence == cadence)
-    for cadence in sorted({row.cadence for row in FIELDS.values()})
-}
-_DCGM = {row.dcgm.id: (name, row.dcgm) for name, row in FIELDS.items() if row.dcgm}
+# A card may pass its power limit for a moment, but never by this factor.
+_MAX_OVERSHOOT = 3
 
 
 @dataclass
@@ -41,6 +36,8 @@ class _Card:
     nvml: Future[CardReply] | None = None
     dcgm: Future[dict[int, float]] | None = None
     samples: dict[str, Sample] = field(default_factory=dict)
+    # Limits that a reading has passed. They are read again at once: one may have been raised.
+    doubted: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -52,11 +49,19 @@ class SampledRound:
 
 
 class Sampler:
-    def __init__(self, dcgm: DcgmClient, xids: XidCounts, profiling: bool) -> None:
-        self._dcgm, self._xids = dcgm, xids
-        self._dcgm_ids = {
-            name: number for number, (name, how) in _DCGM.items() if profiling or not how.profiling
+    def __init__(self, fields: Fields, dcgm: DcgmClient, xids: XidCounts, profiling: bool) -> None:
+        self._fields, self._dcgm, self._xids = fields, dcgm, xids
+        self._gpm = [name for name, row in fields.items() if isinstance(row.nvml, NvmlGpm)]
+        self._by_cadence = {
+            cadence: [name for name, row in fields.items() if row.cadence == cadence]
+            for cadence in sorted({row.cadence for row in fields.values()})
         }
+        self._dcgm_rows = {
+            name: row.dcgm
+            for name, row in fields.items()
+            if row.dcgm and (profiling or not row.dcgm.profiling)
+        }
+        self._limits = {name: row.limited_by for name, row in fields.items() if row.limited_by}
         self._cards: dict[str, _Card] = {}
         self.errors: Counter[tuple[str, str]] = Counter()
 
@@ -91,7 +96,7 @@ class Sampler:
         for uuid, (names, dcgm) in asked.items():
             # Where DCGM is the only source, it gets all the time there is.
             patience = dcgm_deadline if cards[uuid].index.nvml is not None else deadline
-            self._merge(cards[uuid], names, self._dcgm_values(dcgm, patience), result)
+            self._merge(cards[uuid], names, self._dcgm_values(names, dcgm, patience), result)
         return result
 
     def _ask(
@@ -100,20 +105,21 @@ class Sampler:
         uuid, now = str(gpu.uuid), time.monotonic()
         # Energy comes first, so that it is read as near to a job's start and end as can be.
         names = ["energy_joules"] if detail or everything else []
-        for cadence, group in _BY_CADENCE.items():
+        for cadence, group in self._by_cadence.items():
             if everything or now >= card.due.get(cadence, 0):
                 # A little early, or a jitter in the caller's ticks would skip a whole one.
                 card.due[cadence] = now + cadence * 0.98
                 names += group
         # GPM needs two samples, so a first round has no value to carry over.
         if detail or card.rounds == 1:
-            names += _GPM
-        names = list(dict.fromkeys(names))
+            names += self._gpm
+        names = [name for name in dict.fromkeys([*names, *card.doubted]) if name in self._fields]
+        card.doubted.clear()
         card.rounds, card.asked_at, card.detail = card.rounds + 1, now, detail
         card.nvml = link.read(uuid, names, detail) if gpu.index.nvml is not None else None
         if gpu.state == "lost" or not self._dcgm.connected or (card.dcgm and not card.dcgm.done()):
             return names, None
-        ids = [self._dcgm_ids[name] for name in names if name in self._dcgm_ids]
+        ids = [self._dcgm_rows[name].id for name in names if name in self._dcgm_rows]
         card.dcgm = self._dcgm.read(uuid, ids)
         return names, card.dcgm
 
@@ -129,13 +135,17 @@ class Sampler:
             self._xids.add("nvml", uuid, reply.xids)
         return reply
 
-    def _dcgm_values(self, future: Future[Any] | None, deadline: float) -> dict[str, float]:
+    def _dcgm_values(
+        self, names: list[str], future: Future[Any] | None, deadline: float
+    ) -> dict[str, float]:
         if future is None:
             return {}
         if not finishes(future, deadline) or future.exception():
             self.errors["dcgm", "failure" if future.done() else "timeout"] += 1
             return {}
-        return {_DCGM[n][0]: scaled(v, _DCGM[n][1].scale) for n, v in future.result().items()}
+        raw = future.result()
+        rows = ((name, self._dcgm_rows.get(name)) for name in names)
+        return {name: scaled(raw[row.id], row.scale) for name, row in rows if row and row.id in raw}
 
     def _merge(
         self, gpu: Gpu, names: list[str], dcgm: dict[str, float], result: SampledRound
@@ -178,13 +188,21 @@ class Sampler:
         fresh = set()
         for source, answer in found:
             for name, value in answer.items():
-                if FIELDS[name].accepts(value):
+                if self._fields[name].accepts(value):
                     values[name], sources[name] = value, source
                     fresh.add(name)
                 elif value != 0:  # An impossible 0 is a card's way to say that it has no sensor.
                     self.errors[source, "invalid_value"] += 1
+        extremes = dict(reading.extremes)
+        for name, limit in self._limits.items():
+            most = _MAX_OVERSHOOT * (values.get(limit) or math.inf)
+            if name in extremes and extremes[name][1] > most:
+                del extremes[name]
+            if name in fresh and values[name] > most:
+                del values[name]
+                fresh.remove(name)
+                self.errors[sources.pop(name), "invalid_value"] += 1
+                card.doubted.add(limit)
         if not fresh:
             return None
-        return Sample(
-            card.asked_at, values, sources, frozenset(fresh), reading.extremes, reading.processes
-        )
+        return Sample(card.asked_at, values, sources, frozenset(fresh), extremes, reading.processes)

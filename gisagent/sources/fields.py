@@ -1,8 +1,8 @@
-"""Every reading, one row each. Metrics, job totals and the docs all come from this table."""
+"""The built-in readings, one row each. Metrics, job totals and the docs come from these rows."""
 
 from functools import partial
 
-from gisagent.model.field import COUNTER, GAUGE, Dcgm, Field, NvmlCall, NvmlGpm, NvmlValue
+from gisagent.model.field import COUNTER, GAUGE, Dcgm, Field, Fields, NvmlCall, NvmlGpm, NvmlValue
 
 PERCENT, MILLI, NANO, MEGA = 1e-2, 1e-3, 1e-9, 1e6
 KIB, MIB = 2**10, 2**20
@@ -18,7 +18,7 @@ def _dev(number: int, name: str, scale: float = 1) -> Dcgm:
 
 
 def _prof(number: int, name: str) -> Dcgm:
-    return Dcgm(number, f"DCGM_FI_PROF_{name}")
+    return Dcgm(number, f"DCGM_FI_PROF_{name}", profiling=True)
 
 
 def _slowed(reason: str, dcgm: Dcgm | None, nvml: int) -> Field:
@@ -30,6 +30,7 @@ def _slowed(reason: str, dcgm: Dcgm | None, nvml: int) -> Field:
         NvmlValue(nvml, NANO),
         cadence=SLOW,
         family=("slowed_seconds", "reason", reason),
+        max_rate=1,
     )
 
 
@@ -49,42 +50,47 @@ _nvlink = partial(_errors, "nvlink_errors", "NVLink errors, over all links.", ca
 _link_errors = partial(NvmlCall, "NvLinkErrorCounter")
 _activity = partial(Field, valid=RATIO, cadence=5, per_slice=True)
 _memory = partial(Field, valid=BYTES, per_slice=True)
+# Limits and flags, whose mean would say nothing.
+_level = partial(Field, total="highest")
 
 # fmt: off
 _TABLE = (
     Field("power_watts", GAUGE, "Board power draw.",
-          _dev(155, "POWER_USAGE"), NvmlCall("PowerUsage", scale=MILLI), WATTS, peaks=True),
-    Field("power_limit_watts", GAUGE, "Power limit in force.",
-          _dev(164, "ENFORCED_POWER_LIMIT"), NvmlCall("EnforcedPowerLimit", scale=MILLI),
-          WATTS, SLOW),
-    Field("configured_power_limit_watts", GAUGE, "Power limit that software has set.",
-          _dev(160, "POWER_MGMT_LIMIT"), NvmlCall("PowerManagementLimit", scale=MILLI),
-          WATTS, RARE),
+          _dev(155, "POWER_USAGE"), NvmlCall("PowerUsage", scale=MILLI), WATTS, peaks=True,
+          plotted=True, limited_by="power_limit_watts"),
+    _level("power_limit_watts", GAUGE, "Power limit in force.",
+           _dev(164, "ENFORCED_POWER_LIMIT"), NvmlCall("EnforcedPowerLimit", scale=MILLI),
+           WATTS, SLOW),
+    _level("configured_power_limit_watts", GAUGE, "Power limit that software has set.",
+           _dev(160, "POWER_MGMT_LIMIT"), NvmlCall("PowerManagementLimit", scale=MILLI),
+           WATTS, RARE),
     Field("energy_joules", COUNTER, "Energy used since the driver was loaded.",
           _dev(156, "TOTAL_ENERGY_CONSUMPTION", MILLI),
-          NvmlCall("TotalEnergyConsumption", scale=MILLI), (0, 1e13), SLOW),
+          NvmlCall("TotalEnergyConsumption", scale=MILLI), (0, 1e13), SLOW, max_rate=WATTS[1]),
 
     Field("temperature_celsius", GAUGE, "GPU temperature.",
-          _dev(150, "GPU_TEMP"), NvmlCall("Temperature", (0,)), CELSIUS, peaks=True),
+          _dev(150, "GPU_TEMP"), NvmlCall("Temperature", (0,)), CELSIUS, peaks=True, plotted=True),
     # Cards without the sensor may answer 0.
     Field("memory_temperature_celsius", GAUGE, "Memory temperature.",
           _dev(140, "MEMORY_TEMP"), NvmlValue(82), (1, 150)),
-    Field("max_operating_temperature_celsius", GAUGE, "Temperature of software slowdown.",
-          _dev(152, "GPU_MAX_OP_TEMP"), NvmlCall("TemperatureThreshold", (3,)), CELSIUS, RARE),
-    Field("slowdown_temperature_celsius", GAUGE, "Temperature of hardware slowdown.",
-          _dev(158, "SLOWDOWN_TEMP"), NvmlCall("TemperatureThreshold", (1,)), CELSIUS, RARE),
-    Field("shutdown_temperature_celsius", GAUGE, "Temperature at which the card shuts down.",
-          _dev(159, "SHUTDOWN_TEMP"), NvmlCall("TemperatureThreshold", (0,)), CELSIUS, RARE),
+    _level("max_operating_temperature_celsius", GAUGE, "Temperature of software slowdown.",
+           _dev(152, "GPU_MAX_OP_TEMP"), NvmlCall("TemperatureThreshold", (3,)), CELSIUS, RARE),
+    _level("slowdown_temperature_celsius", GAUGE, "Temperature of hardware slowdown.",
+           _dev(158, "SLOWDOWN_TEMP"), NvmlCall("TemperatureThreshold", (1,)), CELSIUS, RARE),
+    _level("shutdown_temperature_celsius", GAUGE, "Temperature at which the card shuts down.",
+           _dev(159, "SHUTDOWN_TEMP"), NvmlCall("TemperatureThreshold", (0,)), CELSIUS, RARE),
     # NVML's header allows a fan to pass 100% of its rated speed.
     Field("fan_speed_ratio", GAUGE, "Intended fan speed, as a share of its rated maximum.",
           _dev(191, "FAN_SPEED", PERCENT), NvmlCall("FanSpeed", scale=PERCENT), (0, 2), SLOW),
 
     Field("sm_clock_hertz", GAUGE, "SM clock.",
-          _dev(100, "SM_CLOCK", MEGA), NvmlCall("ClockInfo", (1,), scale=MEGA), HERTZ),
+          _dev(100, "SM_CLOCK", MEGA), NvmlCall("ClockInfo", (1,), scale=MEGA), HERTZ,
+          plotted=True),
     Field("memory_clock_hertz", GAUGE, "Memory clock.",
           _dev(101, "MEM_CLOCK", MEGA), NvmlCall("ClockInfo", (2,), scale=MEGA), HERTZ),
     Field("clock_event_reasons", GAUGE, "NVML's bit mask of why the clocks are held down now.",
-          _dev(112, "CLOCKS_EVENT_REASONS"), NvmlCall("CurrentClocksThrottleReasons"), (0, 2**31)),
+          _dev(112, "CLOCKS_EVENT_REASONS"), NvmlCall("CurrentClocksThrottleReasons"), (0, 2**31),
+          total="bits"),
     Field("performance_state", GAUGE, "P-state, from 0 (fastest) to 15.",
           _dev(190, "PSTATE"), NvmlCall("PerformanceState"), (0, 15), SLOW),
     _slowed("power", _dev(240, "POWER_VIOLATION", NANO), 74),
@@ -96,7 +102,7 @@ _TABLE = (
 
     Field("utilization_ratio", GAUGE, "Share of time in which any kernel ran; not SM activity.",
           _dev(203, "GPU_UTIL", PERCENT), NvmlCall("UtilizationRates", (), "gpu", PERCENT),
-          RATIO, peaks=True),
+          RATIO, peaks=True, plotted=True),
     Field("memory_utilization_ratio", GAUGE, "Share of time in which memory was read or written.",
           _dev(204, "MEM_COPY_UTIL", PERCENT), NvmlCall("UtilizationRates", (), "memory", PERCENT),
           RATIO),
@@ -107,7 +113,7 @@ _TABLE = (
     _activity("graphics_activity_ratio", GAUGE, "Share of time in which the engine was active.",
               _prof(1001, "GR_ENGINE_ACTIVE"), NvmlGpm(1, PERCENT)),
     _activity("sm_activity_ratio", GAUGE, "Share of the SMs that were busy.",
-              _prof(1002, "SM_ACTIVE"), NvmlGpm(2, PERCENT)),
+              _prof(1002, "SM_ACTIVE"), NvmlGpm(2, PERCENT), plotted=True),
     _activity("sm_occupancy_ratio", GAUGE, "Resident warps, as a share of the most possible.",
               _prof(1003, "SM_OCCUPANCY"), NvmlGpm(3, PERCENT)),
     _activity("tensor_activity_ratio", GAUGE, "Share of time in which the tensor cores worked.",
@@ -122,11 +128,12 @@ _TABLE = (
               _prof(1008, "PIPE_FP16_ACTIVE"), NvmlGpm(13, PERCENT)),
 
     _memory("memory_total_bytes", GAUGE, "Installed memory.",
-            _dev(250, "FB_TOTAL", MIB), NvmlCall("MemoryInfo", pick="total")),
+            _dev(250, "FB_TOTAL", MIB), NvmlCall("MemoryInfo", pick="total"), total="highest"),
     _memory("memory_free_bytes", GAUGE, "Free memory.",
             _dev(251, "FB_FREE", MIB), NvmlCall("MemoryInfo", pick="free")),
     _memory("memory_used_bytes", GAUGE, "Allocated memory; before driver 510, with the reserve.",
-            _dev(252, "FB_USED", MIB), NvmlCall("MemoryInfo", pick="used"), peaks=True),
+            _dev(252, "FB_USED", MIB), NvmlCall("MemoryInfo", pick="used"), peaks=True,
+            plotted=True),
     _memory("memory_reserved_bytes", GAUGE, "Memory reserved by the driver and firmware.",
             _dev(253, "FB_RESERVED", MIB), NvmlCall("MemoryInfo", pick="reserved")),
 
@@ -136,25 +143,25 @@ _TABLE = (
     _lifetime_ecc("uncorrectable", _dev(313, "ECC_DBE_AGG_TOTAL"), NvmlValue(6)),
     _retired("correctable", _dev(390, "RETIRED_SBE"), NvmlValue(29)),
     _retired("uncorrectable", _dev(391, "RETIRED_DBE"), NvmlValue(30)),
-    Field("retired_pages_pending", GAUGE, "1 if a page waits for a reboot to be retired.",
-          _dev(392, "RETIRED_PENDING"), NvmlValue(31), FLAG, SLOW),
+    _level("retired_pages_pending", GAUGE, "1 if a page waits for a reboot to be retired.",
+           _dev(392, "RETIRED_PENDING"), NvmlValue(31), FLAG, SLOW),
     _remapped("correctable", _dev(394, "CORRECTABLE_REMAPPED_ROWS"), NvmlValue(142)),
     _remapped("uncorrectable", _dev(393, "UNCORRECTABLE_REMAPPED_ROWS"), NvmlValue(143)),
-    Field("row_remap_pending", GAUGE, "1 if a row waits for a GPU reset to be remapped.",
-          _dev(396, "ROW_REMAP_PENDING"), NvmlValue(144), FLAG, SLOW),
-    Field("row_remap_failed", GAUGE, "1 if a row could not be remapped.",
-          _dev(395, "ROW_REMAP_FAILURE"), NvmlValue(145), FLAG, SLOW),
+    _level("row_remap_pending", GAUGE, "1 if a row waits for a GPU reset to be remapped.",
+           _dev(396, "ROW_REMAP_PENDING"), NvmlValue(144), FLAG, SLOW),
+    _level("row_remap_failed", GAUGE, "1 if a row could not be remapped.",
+           _dev(395, "ROW_REMAP_FAILURE"), NvmlValue(145), FLAG, SLOW),
 
     Field("pcie_replays", COUNTER, "PCIe packets sent again.",
           _dev(202, "PCIE_REPLAY_COUNTER"), NvmlCall("PcieReplayCounter"), cadence=SLOW),
     Field("pcie_link_generation", GAUGE, "PCIe generation now; an idle card lowers it.",
           _dev(237, "PCIE_LINK_GEN"), NvmlCall("CurrPcieLinkGeneration"), (1, 10), SLOW),
-    Field("pcie_link_max_generation", GAUGE, "Best PCIe generation of this card in this slot.",
-          _dev(235, "PCIE_MAX_LINK_GEN"), NvmlCall("MaxPcieLinkGeneration"), (1, 10), RARE),
+    _level("pcie_link_max_generation", GAUGE, "Best PCIe generation of this card in this slot.",
+           _dev(235, "PCIE_MAX_LINK_GEN"), NvmlCall("MaxPcieLinkGeneration"), (1, 10), RARE),
     Field("pcie_link_width", GAUGE, "PCIe lanes now.",
           _dev(238, "PCIE_LINK_WIDTH"), NvmlCall("CurrPcieLinkWidth"), (1, 32), SLOW),
-    Field("pcie_link_max_width", GAUGE, "Most PCIe lanes that the card can use.",
-          _dev(236, "PCIE_MAX_LINK_WIDTH"), NvmlCall("MaxPcieLinkWidth"), (1, 32), RARE),
+    _level("pcie_link_max_width", GAUGE, "Most PCIe lanes that the card can use.",
+           _dev(236, "PCIE_MAX_LINK_WIDTH"), NvmlCall("MaxPcieLinkWidth"), (1, 32), RARE),
     # Rates, because NVML's PCIe byte counters are 32 bits wide and wrap many times a second.
     Field("pcie_tx_bytes_per_second", GAUGE, "PCIe traffic from the GPU.",
           _prof(1009, "PCIE_TX_BYTES"),
@@ -163,8 +170,8 @@ _TABLE = (
           _prof(1010, "PCIE_RX_BYTES"),
           NvmlGpm(21, MIB, NvmlCall("PcieThroughput", (1,), scale=KIB)), (0, 1e12), 5),
 
-    Field("nvlink_links", GAUGE, "NVLinks that report a state.",
-          None, NvmlCall("NvLinkState", pick="known"), (0, 72), SLOW),
+    _level("nvlink_links", GAUGE, "NVLinks that report a state.",
+           None, NvmlCall("NvLinkState", pick="known"), (0, 72), SLOW),
     Field("nvlink_links_up", GAUGE, "NVLinks that are active.",
           None, NvmlCall("NvLinkState", pick="up"), (0, 72), SLOW),
     Field("nvlink_tx_bytes", COUNTER, "NVLink payload sent, over all links.",
@@ -182,4 +189,4 @@ _TABLE = (
 )
 # fmt: on
 
-FIELDS = {field.name: field for field in _TABLE}
+FIELDS: Fields = {field.name: field for field in _TABLE}

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gisagent.health.rules import assess
+from gisagent.model.field import Fields
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.health import SLOWDOWN_BITS
 from gisagent.model.report import ERROR_COUNTS, RANGES, SLOWDOWNS, GpuReport
@@ -13,7 +14,6 @@ from gisagent.model.snapshot import Sample, Snapshot
 from gisagent.records.totals.claims import Claim
 from gisagent.records.totals.processes import ProcessTotals
 from gisagent.records.totals.running import Counter, Energy, Gauge, Timeline, mean_power, tidy
-from gisagent.sources.fields import FIELDS
 
 PLOTTED = (
     "power_watts",
@@ -46,8 +46,10 @@ _SLOWDOWN_MASKS = {
 
 
 class GpuTotals:
-    def __init__(self, gpu: Gpu, interval: float, points: int, *, granted: bool) -> None:
-        self.gpu = gpu
+    def __init__(
+        self, gpu: Gpu, fields: Fields, interval: float, points: int, *, granted: bool
+    ) -> None:
+        self.gpu, self._fields = gpu, fields
         self._granted = granted
         self.seconds = self.busy_seconds = 0.0
         self._state = gpu.state
@@ -85,7 +87,7 @@ class GpuTotals:
                 self._first_xids = self._last_xids
         whole = sample = snapshot.samples.get(card_uuid)
         if whole and self.gpu.parent_uuid:
-            sample = _of_slice(whole, snapshot.samples.get(uuid))
+            sample = _of_slice(whole, snapshot.samples.get(uuid), self._fields)
         if whole is None or sample is None or sample.monotonic <= self._sampled:
             return
 
@@ -118,7 +120,7 @@ class GpuTotals:
         for name in _GAUGES:
             if name not in sample.fresh or name not in values:
                 continue
-            gauge, cadence = self._gauges[name], FIELDS[name].cadence
+            gauge, cadence = self._gauges[name], self._fields[name].cadence
             seconds_before = gauge.seconds
             area = gauge.add(time, values[name], self._max_gap + cadence, is_mean=cadence > 0)
             if name == "power_watts":
@@ -237,10 +239,10 @@ class GpuTotals:
         return {name: c.value for name, c in counters.items() if c and c.unbroken}
 
 
-def _of_slice(card: Sample, part: Sample | None) -> Sample:
+def _of_slice(card: Sample, part: Sample | None, fields: Fields) -> Sample:
     """The slice's own memory, activity and processes, with the rest from its card."""
     part = part or Sample(card.monotonic, {})
-    common = {name for name in card.values if not FIELDS[name].per_slice}
+    common = {name for name in card.values if not fields[name].per_slice}
     return Sample(
         card.monotonic,
         {name: card.values[name] for name in common} | dict(part.values),

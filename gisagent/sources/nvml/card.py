@@ -7,19 +7,21 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from gisagent.model.field import Fields
 from gisagent.model.snapshot import GpuProcess, Reading
-from gisagent.sources.fields import FIELDS
 from gisagent.sources.nvml.processes import ProcessLists, ProcessUse
 from gisagent.sources.nvml.readings import CardLostError, Reader
 
 _PEAK_POLL_SECONDS = 0.05
-_PEAKS = [name for name, row in FIELDS.items() if row.peaks]
 
 
 class CardSampler:
     """Samples a card and its MIG slices. The card's reader comes first in ``readers``."""
 
-    def __init__(self, nvml: Any, lists: ProcessLists, readers: Mapping[str, Reader]) -> None:
+    def __init__(
+        self, nvml: Any, lists: ProcessLists, readers: Mapping[str, Reader], fields: Fields
+    ) -> None:
+        self._fields, self._peaks = fields, [name for name, row in fields.items() if row.peaks]
         self._nvml, self._lists, self.readers = nvml, lists, readers
         self._lock = threading.Lock()
         self._extremes: dict[str, dict[str, tuple[float, float]]] = {}
@@ -60,7 +62,7 @@ class CardSampler:
     ) -> dict[str, tuple[dict[str, float], dict[int, GpuProcess] | None]]:
         (uuid, card), *slices = self.readers.items()
         values, running = card.read(names), self._lists.running(card.handle)
-        own = [name for name in names if FIELDS[name].per_slice] if slices else []
+        own = [name for name in names if self._fields[name].per_slice] if slices else []
         parts = {key: (part.read(own), self._lists.running(part.handle)) for key, part in slices}
         # Under MIG, the card's own list needs privileges; its slices' lists do not.
         for _, on_slice in parts.values():
@@ -71,7 +73,7 @@ class CardSampler:
     def _track_peaks(self, use: ProcessUse) -> None:
         while self._use is use:
             with contextlib.suppress(CardLostError):
-                found = self._read_devices(_PEAKS)
+                found = self._read_devices(self._peaks)
                 with self._lock:
                     for uuid, (values, running) in found.items():
                         self._update_peaks(uuid, values, running or {})
@@ -82,7 +84,7 @@ class CardSampler:
     ) -> None:
         extremes = self._extremes.setdefault(uuid, {})
         for name, value in values.items():
-            if FIELDS[name].accepts(value):
+            if self._fields[name].accepts(value):
                 low, high = extremes.get(name, (value, value))
                 extremes[name] = min(low, value), max(high, value)
         self._processes[uuid] = _merge_peaks(self._processes.get(uuid, {}), running)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from gisagent.model.field import Fields
 from gisagent.model.sighting import Sighting, SourceStatus, Survey
 from gisagent.model.snapshot import CardReply
 from gisagent.sources.machine import Machine
@@ -21,8 +22,8 @@ STALL_SECONDS = 4
 
 
 class Collector:
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    def __init__(self, machine: Machine, fields: Fields) -> None:
+        self._machine, self._fields = machine, fields
         self._nvml: Any = None
         self._cards: dict[str, CardSampler] = {}
         self._events: dict[str, XidEvents] = {}
@@ -109,7 +110,9 @@ class Collector:
             return
         self.rest(uuid)
         readers = {
-            str(sighting.uuid): Reader(self._nvml, handle, card, sighting.gpu_instance_id)
+            str(sighting.uuid): Reader(
+                self._nvml, handle, card, sighting.gpu_instance_id, self._fields
+            )
             for sighting, handle in found
         }
-        self._cards[uuid] = CardSampler(self._nvml, self._lists, readers)
+        self._cards[uuid] = CardSampler(self._nvml, self._lists, readers, self._fields)

@@ -3,10 +3,8 @@
 import time
 from typing import Any
 
-from gisagent.model.field import NvmlGpm
-from gisagent.sources.fields import FIELDS
+from gisagent.model.field import Fields, NvmlGpm
 
-_METRICS = {name: row.nvml for name, row in FIELDS.items() if isinstance(row.nvml, NvmlGpm)}
 # NVML's header asks for more than this between two samples.
 _MIN_SECONDS = 0.1
 
@@ -14,7 +12,8 @@ _MIN_SECONDS = 0.1
 class Gpm:
     """GPM metrics of a card, or of its GPU instance ``instance``. ``card`` is the card's handle."""
 
-    def __init__(self, nvml: Any, card: Any, instance: int | None) -> None:
+    def __init__(self, nvml: Any, card: Any, instance: int | None, fields: Fields) -> None:
+        self._metrics = {n: row.nvml for n, row in fields.items() if isinstance(row.nvml, NvmlGpm)}
         self._nvml, self._card, self._instance = nvml, card, instance
         self._samples: list[Any] = []
         self._request: Any = None
@@ -50,13 +49,15 @@ class Gpm:
         if self._request is None:
             self._request = self._nvml.c_nvmlGpmMetricsGet_t()
             self._request.version = self._nvml.NVML_GPM_METRICS_GET_VERSION
-            self._request.numMetrics = len(_METRICS)
-            for slot, metric in zip(self._request.metrics, _METRICS.values(), strict=False):
+            self._request.numMetrics = len(self._metrics)
+            for slot, metric in zip(self._request.metrics, self._metrics.values(), strict=False):
                 slot.metricId = metric.id
         self._request.sample1, self._request.sample2 = self._samples
         self._nvml.nvmlGpmMetricsGet(self._request)
         return {
             name: slot.value * metric.scale
-            for (name, metric), slot in zip(_METRICS.items(), self._request.metrics, strict=False)
+            for (name, metric), slot in zip(
+                self._metrics.items(), self._request.metrics, strict=False
+            )
             if slot.nvmlReturn == 0
         }

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
-from gisagent.model.field import NvmlCall, NvmlGpm, NvmlValue, scaled
-from gisagent.sources.fields import FIELDS
+from gisagent.model.field import Fields, NvmlCall, NvmlGpm, NvmlValue, scaled
 from gisagent.sources.nvml.binding import LOST
 from gisagent.sources.nvml.gpm import Gpm
 
@@ -19,8 +18,10 @@ class CardLostError(Exception):
 
 
 class Reader:
-    def __init__(self, nvml: Any, handle: Any, card: Any, instance: int | None) -> None:
-        self._nvml, self.handle = nvml, handle
+    def __init__(
+        self, nvml: Any, handle: Any, card: Any, instance: int | None, fields: Fields
+    ) -> None:
+        self._nvml, self.handle, self._fields = nvml, handle, fields
         self._card, self._instance = card, instance
         self._gpm: Gpm | None = None
         self._memory_version = getattr(nvml, "nvmlMemory_v2", None)
@@ -38,9 +39,9 @@ class Reader:
         replies: dict[tuple[str, tuple[int, ...]], Any] = {}
         batch: dict[str, NvmlValue] = {}
         for name in names:
-            how = FIELDS[name].nvml
+            how = self._fields[name].nvml
             if isinstance(how, NvmlGpm):
-                self._gpm = self._gpm or Gpm(self._nvml, self._card, self._instance)
+                self._gpm = self._gpm or Gpm(self._nvml, self._card, self._instance, self._fields)
                 if name in (activity := self._gpm.read()):
                     values[name] = activity[name]
                 how = None if self._gpm.supported else how.otherwise
