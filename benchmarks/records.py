@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT)]
 
 from gisagent.model.snapshot import GpuProcess  # noqa: E402
-from gisagent.records.files import write_record  # noqa: E402
+from gisagent.records.store import write_record  # noqa: E402
 from tests.records.scripted import GIB, card, owning, recording, snapshot, steady  # noqa: E402
 
 HOUR, MONTH = 3_600, 30 * 86_400
