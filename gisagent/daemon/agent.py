@@ -21,7 +21,6 @@ from gisagent.model.gpu_map import sick_cards
 from gisagent.model.snapshot import Snapshot
 from gisagent.node.control import Peer
 from gisagent.node.node import Node
-from gisagent.sources.fields import FIELDS
 from gisagent.tracking.tracker import JobTracker
 from gisagent.util.errors import UnavailableError, UsageError
 from gisagent.util.text import quoted
@@ -41,7 +40,7 @@ class Agent:
         self.url: str | None = None
         # Goes up whenever a scrape could come out differently.
         self.revision = 0
-        self._state_builder = StateBuilder(settings, log)
+        self._state_builder = StateBuilder(settings, node.fields, log)
         self._started = time.time()
         self._rounds = self._failures = 0
         self._last_errors: dict[str, str] = {}
@@ -85,7 +84,7 @@ class Agent:
         now, state, view = time.monotonic(), self.state, self.jobs.view
         inputs = ScrapeInputs(
             state,
-            FIELDS,
+            self._node.fields,
             now,
             peaks=self._state_builder.peaks.highest(now, scrape=not textfile),
             jobs=view if names else nameless_view(view),

@@ -9,6 +9,7 @@ from gisagent.daemon.metrics.peaks import Peaks
 from gisagent.daemon.state import UNKNOWN, NodeState, XidRecord
 from gisagent.health.rules import assess
 from gisagent.health.xids import describe_xid
+from gisagent.model.field import Fields
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.model.health import Health
 from gisagent.model.snapshot import Sample, Snapshot
@@ -24,14 +25,14 @@ _READABLE = ("ok", "hidden")
 class StateBuilder:
     """Only the loop calls it. Any thread may read ``state`` and ``peaks``."""
 
-    def __init__(self, settings: Settings, log: Log) -> None:
+    def __init__(self, settings: Settings, fields: Fields, log: Log) -> None:
         self._log = log
         named = {"dcgm"} if settings.dcgm_host not in ("auto", "off") else set()
         self.state = NodeState(
             GpuMap(host=settings.host, simulated=settings.simulated),
             expected_sources=frozenset({"nvml", *named}),
         )
-        self.peaks = Peaks()
+        self.peaks = Peaks(fields)
         self._counts: dict[tuple[str, str], float] = {}
         # By card: when each counter last grew, and when each XID code last came.
         self._errors: defaultdict[str, dict[str | int, float]] = defaultdict(dict)

@@ -1,12 +1,12 @@
 """The list of collectors. Each is a generator that declares its metrics as it yields them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from gisagent.daemon.metrics import agent, jobs, node, stress
 from gisagent.daemon.metrics.exposition import Metric
 from gisagent.daemon.metrics.inputs import ScrapeInputs
 from gisagent.daemon.state import NodeState
-from gisagent.model.field import Field
+from gisagent.model.field import Fields
 from gisagent.model.gpu_map import GpuMap
 
 # By their headings in docs/metrics.md. The agent's is last, since it counts the others' failures.
@@ -23,7 +23,7 @@ COLLECTORS: dict[str, Callable[[ScrapeInputs], Iterator[Metric]]] = {
 }
 
 
-def describe(fields: Mapping[str, Field]) -> dict[str, list[Metric]]:
+def describe(fields: Fields) -> dict[str, list[Metric]]:
     """Every metric, by collector. So a collector must yield all of its own, even with no series."""
     empty = ScrapeInputs(NodeState(GpuMap()), fields)
     return {title: list(collect(empty)) for title, collect in COLLECTORS.items()}

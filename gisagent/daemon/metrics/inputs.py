@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from gisagent.daemon.privileges import Privilege
 from gisagent.daemon.published import Entries
 from gisagent.daemon.state import NodeState
-from gisagent.model.field import Field
+from gisagent.model.field import Fields
 from gisagent.tracking.view import JobsView
 
 
@@ -15,7 +15,7 @@ class ScrapeInputs:
     """Plain values: a collector never touches the driver. The defaults are an empty daemon."""
 
     state: NodeState
-    fields: Mapping[str, Field]
+    fields: Fields
     # On the monotonic clock.
     now: float = 0
     # By UUID and reading.

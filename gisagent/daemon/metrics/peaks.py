@@ -4,18 +4,18 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Mapping
 
+from gisagent.model.field import Fields
 from gisagent.model.snapshot import Sample
-from gisagent.sources.fields import FIELDS
 
 PEAK_WINDOW_SECONDS = 60
 LONGEST_WINDOW_SECONDS = 3_600
-_WATCHED = tuple(name for name, field in FIELDS.items() if field.peaks)
 
 
 class Peaks:
     """A scrape resets nothing within the window, so two servers both see every peak."""
 
-    def __init__(self) -> None:
+    def __init__(self, fields: Fields) -> None:
+        self._watched = [name for name, field in fields.items() if field.peaks]
         # (time, value), each value above all that came after it: the first is the peak.
         self._falling: defaultdict[tuple[str, str], deque[tuple[float, float]]] = defaultdict(deque)
         self._scraped = 0.0
@@ -24,7 +24,7 @@ class Peaks:
     def add(self, samples: Mapping[str, Sample], now: float) -> None:
         with self._lock:
             for uuid, sample in samples.items():
-                for name in _WATCHED:
+                for name in self._watched:
                     if (value := sample.values.get(name)) is not None:
                         if extremes := sample.extremes.get(name):
                             value = max(value, extremes[1])
@@ -36,7 +36,7 @@ class Peaks:
                             falling.popleft()
 
     def highest(self, now: float, *, scrape: bool) -> dict[tuple[str, str], float]:
-        """By UUID and reading. Only a ``scrape`` lets go of the peaks that it has been shown."""
+        """By UUID and reading. Only a ``scrape`` clears the peaks that it has been served."""
         since = now - PEAK_WINDOW_SECONDS
         with self._lock:
             if scrape:

@@ -79,6 +79,19 @@ def test_a_collector_that_raises_fails_alone_and_is_counted_and_logged_once(node
     assert message.startswith('the metrics collector "Health" failed: AttributeError')
 
 
+def test_a_reading_that_is_passed_to_the_node_is_served_with_its_peak(node):
+    extra = replace(FIELDS["power_watts"], name="draw_watts", dcgm=None)
+    with Node(node.settings, fields={**FIELDS, extra.name: extra}) as opened:
+        agent = Agent(opened, lambda *_: None)
+        eventually(lambda: agent.take_round() or len(agent.state.samples) == len(node.cards))
+        scrape = Scrape(agent.scrape(names=True).decode())
+        agent.jobs.close()
+    for card in node.cards:
+        true = pytest.approx(node.simulation.readings(card)["power_watts"], rel=1e-3)
+        assert scrape.value("gpu_draw_watts", uuid=card.uuid) == true
+        assert scrape.value("gpu_peak_draw_watts", uuid=card.uuid) == true
+
+
 def test_no_command_loads_prometheus_client_until_it_serves():
     script = (
         "import sys, gisagent.api, gisagent.cli.main as cli; cli.build_app(cli.COMMANDS); "
@@ -159,7 +172,7 @@ def test_a_peak_between_two_scrapes_is_shown_to_every_scraper(node, serve):
 
 
 def test_a_peak_waits_for_a_slow_scraper_and_then_goes():
-    peaks = Peaks()
+    peaks = Peaks(FIELDS)
     peaks.highest(1_000, scrape=True)
     for second in range(1_001, 1_301):
         extremes = {"power_watts": (50, 700)} if second == 1_010 else {}
