@@ -1,7 +1,8 @@
 """What the daemon costs beside nvitop-exporter, and how it bears a large or a sick node.
 
     python benchmarks/daemon.py peer --peer DIR [--dcgm PREFIX] [--modes idle dcgm job]
-    python benchmarks/daemon.py scale | churn | sick | flood
+    python benchmarks/daemon.py scale [--size PROCESSES JOBS] [--changing]
+    python benchmarks/daemon.py churn | sick | flood
 
 ``peer`` needs a GPU, and root for a private network namespace. DIR holds nvitop-exporter's wheels
 (pip download nvitop-exporter); PREFIX holds DCGM's bin/ and bindings/, unless DCGM is installed.
@@ -76,6 +77,12 @@ def scrape_times(daemon, count, before=None):
     return times
 
 
+def scrape_cpu_seconds(pid):
+    """The CPU time of all threads but the main one, which takes the rounds."""
+    fields = Path(f"/proc/{pid}/task/{pid}/stat").read_text().rpartition(")")[2].split()
+    return cpu_seconds([pid]) - sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
 def spread(times):
     p99 = statistics.quantiles(times, n=100, method="inclusive")[-1]
     return f"median {statistics.median(times):.1f} ms, p99 {p99:.1f} ms"
@@ -92,10 +99,10 @@ def scale(arguments):
             before = cpu_seconds([daemon.pid])
             time.sleep(10)
             cpu = (cpu_seconds([daemon.pid]) - before) / 10
-            before, start = cpu_seconds([daemon.pid]), time.monotonic()
+            before = scrape_cpu_seconds(daemon.pid)
             change = partial(change_loads, simulation, processes, jobs)
             times = scrape_times(daemon, arguments.scrapes, change if arguments.changing else None)
-            extra = cpu_seconds([daemon.pid]) - before - cpu * (time.monotonic() - start)
+            extra = scrape_cpu_seconds(daemon.pid) - before
             print(
                 f"{processes} processes in {jobs} jobs: {daemon.series()} series, {spread(times)}, "
                 f"{extra / len(times) * 1_000:.1f} ms of CPU a scrape and {cpu * 1_000:.1f} ms "
@@ -134,7 +141,7 @@ def sick(_):
         simulation.mend()
         back = wait_for(lambda: up_is(1))
         print(
-            f"one of 8 GPUs hung: down after {down:.1f} s, back {back:.1f} s after it was mended; "
+            f"one of 8 GPUs hung: down after {down:.1f} s, back {back:.1f} s after it recovered; "
             f"slowest scrape {max(times) * 1_000:.0f} ms; a neighbour's oldest sample "
             f"{max(ages):.1f} s"
         )
