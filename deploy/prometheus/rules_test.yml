@@ -18,7 +18,7 @@ tests:
               summary: "GPU-a on n1 is lost."
               runbook: docs/alerts.md#gisagentgpulost
 
-  - name: a lost card without a UUID is told of too
+  - name: a lost card without a UUID is reported too
     interval: 1m
     input_series:
       - series: 'gisagent_gpus{instance="n1", state="lost"}'
@@ -32,7 +32,7 @@ tests:
               summary: "A GPU on n1 is lost."
               runbook: docs/alerts.md#gisagentgpulost
 
-  - name: sound cards are not lost
+  - name: healthy cards are not lost
     interval: 1m
     input_series:
       - series: 'gisagent_gpu_state{instance="n1", uuid="GPU-a", state="ok"}'

@@ -112,8 +112,8 @@ class Published:
 
     def accept(self, op: str, gpus: object, known: Container[str]) -> None:
         entries = checked(op, gpus)
-        if strangers := [uuid for uuid in entries if uuid not in known]:
-            raise UsageError(f"the daemon knows no GPU {quoted(strangers[0])}.")
+        if unknown := [uuid for uuid in entries if uuid not in known]:
+            raise UsageError(f"the daemon knows no GPU {quoted(unknown[0])}.")
         now = time.time()
         table = {uuid: entry for uuid, entry in self._tables[op].items() if uuid not in entries}
         table |= {uuid: {**entry, "time": now} for uuid, entry in entries.items()}

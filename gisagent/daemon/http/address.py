@@ -37,7 +37,7 @@ def listen(host: str, port: int) -> socket.socket:
         name = (host or ("::" if both else "0.0.0.0")).encode()
         found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
-        # Early in a boot the name may be sound, and systemd tries again only after exit 3.
+        # Early in a boot the name may be valid, and systemd tries again only after exit 3.
         kind = UnavailableError if error.errno == socket.EAI_AGAIN else UsageError
         raise kind(
             f"cannot listen on {quoted(host)}: {error.strerror}. Give an address of this machine."

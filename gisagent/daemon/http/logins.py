@@ -47,7 +47,7 @@ class Logins:
 
     def _matches(self, pair: bytes) -> bool:
         user, _, password = pair.partition(b":")
-        # An unknown user costs the same time, so that names cannot be told by the clock.
+        # An unknown user costs the same time, so that timing does not reveal user names.
         hashed = self._hashes.get(user) or next(iter(self._hashes.values()))
         try:
             # bcrypt reads 72 bytes; its newer releases raise on more.

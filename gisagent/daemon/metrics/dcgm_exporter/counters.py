@@ -150,7 +150,7 @@ def read_counters(path: Path, warn: Callable[[str], None]) -> tuple[Counter, ...
 
 
 def parse_counters(text: str) -> tuple[tuple[Counter, ...], list[str]]:
-    """The counters, and a message for each line that is skipped or mended."""
+    """The counters, and a message for each line that is skipped or corrected."""
     counters: dict[str, Counter] = {}
     problems: list[str] = []
     for number, line in enumerate(text.split("\n"), 1):
@@ -168,8 +168,8 @@ def parse_counters(text: str) -> tuple[tuple[Counter, ...], list[str]]:
         allowed = (LABEL,) if usual.kind == LABEL else (GAUGE, COUNTER)
         if kind not in allowed:
             if kind and len(problems) < MAX_NAMED_PROBLEMS:
-                mended = f"{served} cannot be a {quoted(kind)}, and is served as a {usual.kind}."
-                problems.append(f"line {number}: {mended}")
+                message = f"{served} cannot be a {quoted(kind)}, and is served as a {usual.kind}."
+                problems.append(f"line {number}: {message}")
             kind = usual.kind
         counters.setdefault(served, Counter(served, usual.field, kind, help_text or usual.help))
     return tuple(counters.values()), problems
