@@ -9,11 +9,14 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from gisagent.util.errors import UnavailableError
+from gisagent.util.limits import NO_THREAD
+
 T = TypeVar("T")
 
 
 def in_background(call: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Not a thread pool, whose workers the interpreter waits for at exit."""
+    """Run a call on a new thread: the interpreter would wait at exit for a pool's workers."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -22,7 +25,10 @@ def in_background(call: Callable[..., T], *arguments: Any) -> Future[T]:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    try:
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError:
+        future.set_exception(UnavailableError(NO_THREAD))
     return future
 
 
@@ -56,7 +62,11 @@ class SerialExecutor:
         future: Future[T] = Future()
         with self._lock:
             if self._last is None:
-                self._thread.start()
+                try:
+                    self._thread.start()
+                except RuntimeError:
+                    future.set_exception(UnavailableError(NO_THREAD))
+                    return future
             self._last = future
             self._calls.put((future, call))
         return future
