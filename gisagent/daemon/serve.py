@@ -22,6 +22,7 @@ from gisagent.daemon.systemd import Systemd
 from gisagent.node.control import listening_path
 from gisagent.node.node import Node
 from gisagent.settings import Settings
+from gisagent.util import installation
 from gisagent.util.errors import UnavailableError
 
 # The first clients wait this long for the first readings, rather than get an empty page.
@@ -31,6 +32,7 @@ FIRST_ROUND_SECONDS = 5
 def serve(settings: Settings, log: Log) -> None:
     # While a round computes, a scrape waits this long for the interpreter after each system call.
     sys.setswitchinterval(0.001)
+    installation.pin()
     systemd = Systemd()
     where = address.parse_address(settings.listen)
     config = None

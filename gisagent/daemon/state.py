@@ -6,8 +6,14 @@ from dataclasses import dataclass, field, replace
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.model.health import Health
 from gisagent.model.snapshot import Sample
+from gisagent.node.nvml import CollectorFault
 
 UNKNOWN = Health("unknown")
+
+
+def fresh_seconds(interval: float) -> float:
+    """How long a reading is served."""
+    return max(10.0, 3 * interval)
 
 
 @dataclass(frozen=True)
@@ -40,8 +46,8 @@ class NodeState:
     stale: bool = False
 
     def as_of(self, now: float, interval: float) -> "NodeState":
-        """Without the readings that are too old to serve."""
-        oldest = now - max(10.0, 3 * interval)
+        """This state without the readings that are too old to serve."""
+        oldest = now - fresh_seconds(interval)
         stale = self.monotonic is None or self.monotonic < oldest
         if self.paused or stale:
             return replace(self, samples={}, health={}, stale=stale)
@@ -67,10 +73,20 @@ class NodeState:
     def not_ready(self) -> str | None:
         if self.paused:
             return "paused"
-        return None if self.samples else "no fresh readings"
+        if self.samples:
+            return None
+        nvml = self.map.sources.get("nvml")
+        cause = f": {nvml.reason}" if isinstance(nvml, CollectorFault) else ""
+        return f"no fresh readings{cause}"
 
     def is_up(self, card: Gpu) -> bool | None:
-        return None if self.paused or self.stale else card.uuid in self.samples
+        """Whether the card answers; None if the daemon is not asking, or cannot."""
+        if self.paused or self.stale:
+            return None
+        if card.uuid in self.samples:
+            return True
+        blind = isinstance(self.map.sources.get("nvml"), CollectorFault)
+        return None if blind and card.state == "ok" else False
 
     def health_of(self, card: Gpu) -> Health:
         return self.health.get(card.uuid or "", UNKNOWN)

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 from gisagent.daemon.log import Level, Log
 from gisagent.daemon.metrics.peaks import Peaks
-from gisagent.daemon.state import UNKNOWN, NodeState, XidRecord
+from gisagent.daemon.state import UNKNOWN, NodeState, XidRecord, fresh_seconds
 from gisagent.health.rules import assess
 from gisagent.health.xids import describe_xid
 from gisagent.model.field import Fields
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.model.health import Health
 from gisagent.model.snapshot import Sample, Snapshot
+from gisagent.node.nvml import CollectorFault
 from gisagent.settings import Settings
 
 # How long an error counts against a card's health, unless the card is reset first.
@@ -23,10 +24,14 @@ _READABLE = ("ok", "hidden")
 
 
 class StateBuilder:
-    """Only the loop calls it. Any thread may read ``state`` and ``peaks``."""
+    """Builds a `NodeState` from each snapshot. Only the loop calls it.
+
+    Any thread may read ``state`` and ``peaks``.
+    """
 
     def __init__(self, settings: Settings, fields: Fields, log: Log) -> None:
         self._log = log
+        self._fresh_seconds = fresh_seconds(settings.interval)
         named = {"dcgm"} if settings.dcgm_host not in ("auto", "off") else set()
         self.state = NodeState(
             GpuMap(host=settings.host, simulated=settings.simulated),
@@ -42,9 +47,11 @@ class StateBuilder:
         if snapshot.map is not before.map and snapshot.map != before.map:
             before = self._follow(snapshot.map)
         samples: dict[str, Sample] = {}
+        oldest = snapshot.monotonic - self._fresh_seconds
+        recent = {uuid: s for uuid, s in before.samples.items() if s.monotonic >= oldest}
         for card in snapshot.map:
             # One round that is missed, as when a collector is replaced, leaves no gap.
-            earlier = before.samples if card.state == "ok" else {}
+            earlier = recent if card.state == "ok" else {}
             for gpu in (card, *card.mig) if card.state in _READABLE else ():
                 uuid = gpu.uuid or ""
                 if sample := snapshot.samples.get(uuid) or earlier.get(uuid):
@@ -83,7 +90,8 @@ class StateBuilder:
         expected = before.expected_sources | working
         for name, status in gpu_map.sources.items():
             earlier = before.map.sources.get(name)
-            if earlier is None or earlier.state != status.state:
+            new_fault = isinstance(status, CollectorFault) and status != earlier
+            if earlier is None or earlier.state != status.state or new_fault:
                 level: Level = "warning" if name in expected - working else "info"
                 detail = status.reason or status.version
                 self._log(level, f"{name} is {status.state}{f': {detail}' if detail else ''}")

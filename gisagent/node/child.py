@@ -6,12 +6,13 @@ import pickle
 import signal
 import socket
 import threading
-import time
 from concurrent.futures import Future
 from typing import Any
 
 from gisagent.node import spawn
 from gisagent.util.errors import UnavailableError
+from gisagent.util.limits import NO_THREAD
+from gisagent.util.processes import ends
 
 
 class ChildDiedError(UnavailableError):
@@ -34,7 +35,12 @@ class Child:
         self._waiting: dict[int, Future[Any]] = {}
         self._ended = False
         self._send(arguments)
-        threading.Thread(target=self._receive, name=service, daemon=True).start()
+        try:
+            threading.Thread(target=self._receive, name=service, daemon=True).start()
+        except RuntimeError:
+            self.close(grace=0)
+            self._socket.close()
+            raise OSError(NO_THREAD) from None
 
     @property
     def pid(self) -> int:
@@ -49,6 +55,13 @@ class Child:
     def gone(self) -> bool:
         """Whether the process has really ended: one stuck in the driver outlives SIGKILL."""
         return self._process.poll() is not None
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a signal or a debugger has stopped it, so that no call can return."""
+        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/stat", "rb") as stat:
+            return stat.read().rpartition(b") ")[2][:1] in (b"T", b"t") and not self.gone
+        return False
 
     def submit(self, lane: str, method: str, *arguments: object) -> Future[Any]:
         """Start a call. The caller sets the deadline, and adds nothing to a lane that is stuck."""
@@ -67,12 +80,9 @@ class Child:
         self._ended = True
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
-        for seconds in (grace, 0.5):
-            # Popen.wait backs off, and so oversleeps by up to the time that the child took.
-            deadline = time.monotonic() + seconds
-            while not self.gone and time.monotonic() < deadline:
-                time.sleep(0.002)
+        if not ends(self._process, grace):
             self._process.kill()
+            ends(self._process, 0.5)
 
     def _send(self, message: object) -> None:
         # If the child has died, the receiving thread fails the calls that wait.

@@ -12,6 +12,7 @@ import threading
 from typing import Any, BinaryIO
 
 from gisagent.util.errors import GisagentError, UnavailableError
+from gisagent.util.limits import NO_THREAD, conserve_address_space
 
 _JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _CLOSE_SECONDS = 5
@@ -23,6 +24,7 @@ def serve() -> None:
     for name in _JOB_SIGNALS:
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    conserve_address_space()
     with open(os.dup(0), "rb") as requests, open(os.dup(0), "wb") as replies:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         module, _, name = sys.argv[1].partition(":")
@@ -45,6 +47,11 @@ def _dispatch(service: object, requests: BinaryIO, replies: BinaryIO) -> None:
     lanes: dict[str, queue.SimpleQueue[Any]] = {}
     writing = threading.Lock()
 
+    def send(reply: bytes) -> None:
+        with writing, contextlib.suppress(OSError):
+            replies.write(reply)
+            replies.flush()
+
     def work(calls: "queue.SimpleQueue[Any]") -> None:
         while True:
             number, method, arguments = calls.get()
@@ -56,13 +63,16 @@ def _dispatch(service: object, requests: BinaryIO, replies: BinaryIO) -> None:
                 # Vendors' exceptions do not survive pickling.
                 wrapped = UnavailableError(f"{type(error).__name__}: {error}")
                 reply = pickle.dumps((number, None, wrapped))
-            with writing, contextlib.suppress(OSError):
-                replies.write(reply)
-                replies.flush()
+            send(reply)
 
     while True:
         number, lane, method, arguments = pickle.load(requests)
         if lane not in lanes:
-            lanes[lane] = queue.SimpleQueue()
-            threading.Thread(target=work, args=(lanes[lane],), daemon=True).start()
+            calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+            try:
+                threading.Thread(target=work, args=(calls,), daemon=True).start()
+            except RuntimeError:
+                send(pickle.dumps((number, None, UnavailableError(NO_THREAD))))
+                continue
+            lanes[lane] = calls
         lanes[lane].put((number, method, arguments))

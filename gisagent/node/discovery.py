@@ -14,7 +14,7 @@ from gisagent.model.gpu_map import GpuMap
 from gisagent.model.sighting import Sighting, Survey
 from gisagent.node.cache import MapCache, cache_key
 from gisagent.node.dcgm import DcgmClient
-from gisagent.node.nvml import NvmlClient
+from gisagent.node.nvml import CollectorFault, NvmlClient
 from gisagent.node.surveys import survey_by
 from gisagent.settings import Settings
 from gisagent.sources.cuda import cuda_variables, read_answer, survey_cuda
@@ -40,7 +40,7 @@ class Discovery:
         self._last: tuple[dict[str, Survey], GpuMap] | None = None
 
     def find(self, link: NvmlClient) -> GpuMap:
-        """It blocks, under deadlines."""
+        """The map as the sources give it now. It blocks, with timeouts."""
         settings, first = self._settings, self._last is None
         patient = first and (settings.dcgm_host != "auto" or settings.dcgm_group)
         deadline = time.monotonic() + (_ASKED_DCGM_SECONDS if patient else _AUTO_DCGM_SECONDS)
@@ -49,7 +49,11 @@ class Discovery:
         if early:
             self._start_probes()
         nvml, minors = link.survey()
-        hung = link.stuck or any(s.state == "unresponsive" for s in nvml.sightings)
+        if link.closed and self._last:
+            return self._last[1]  # A probe that started now would outlive the node.
+        # Without a collector no change can be seen, so the probes' last answers stand.
+        blind = isinstance(nvml.status, CollectorFault) and self._probed is not None
+        hung = blind or link.stuck or any(s.state == "unresponsive" for s in nvml.sightings)
         probes = self._probes(nvml, minors, started=early, hung=hung)
         surveys = {
             "nvml": nvml,
@@ -90,8 +94,8 @@ class Discovery:
         if self._probed and (hung or (self._probed[0] == key and now < self._probed[1])):
             # A hung card changes no number, and would hang the probes too.
             return self._probed[2]
-        sound = nvml.status.state == "up" and all(s.state == "ok" for s in nvml.sightings)
-        cached = sound and not settings.no_cache and not self._started_cuda
+        healthy = nvml.status.state == "up" and all(s.state == "ok" for s in nvml.sightings)
+        cached = healthy and not settings.no_cache and not self._started_cuda
         answers = self._cache.load(key) if cached and not settings.force_detection else None
         if answers is None:
             if not started:

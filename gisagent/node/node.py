@@ -1,5 +1,6 @@
 """This node, opened from the settings. Nothing here hangs, whatever the driver does."""
 
+import contextlib
 import time
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future
@@ -157,7 +158,9 @@ class Node:
         patience = (time.monotonic() + deadline) / 2 if crashed else 0
         if self._finding and finishes(self._finding, patience):
             finding, self._finding = self._finding, None
-            self._accept(finding.result())
+            # At the limit of threads the map stays as it is, and the readings go on.
+            with contextlib.suppress(UnavailableError):
+                self._accept(finding.result())
         assert self._found is not None
         return self._found
 

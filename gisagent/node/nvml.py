@@ -13,10 +13,17 @@ from gisagent.node.child import Child, ChildDiedError
 from gisagent.node.spawn import COLLECTOR
 from gisagent.node.surveys import survey_by
 from gisagent.sources.machine import PROBE_SECONDS, Machine
+from gisagent.util.limits import NO_THREAD
+from gisagent.util.threads import finishes
 
 # Replaced children that the driver will not let die. With this many, no more are started.
 MAX_STUCK = 2
 _LATER_SURVEY_SECONDS = 6
+_STEP_SECONDS = 0.25
+
+
+class CollectorFault(SourceStatus):
+    """NVML is down because of our own process, which says nothing about any card."""
 
 
 class NvmlClient:
@@ -29,12 +36,24 @@ class NvmlClient:
         self._stuck: list[Child] = predecessor._stuck if predecessor else []
         self._asked: dict[str, Future[Survey]] = {}
         self._last: Survey | None = None
+        # The latest answer of a collector that worked.
+        self._known: tuple[Survey, Survey] | None = predecessor._known if predecessor else None
         self._closed = False
-        self._why_none = "no collector runs"
+        self._why_none = SourceStatus("down", "no collector runs")
 
     @property
     def running(self) -> bool:
         return self._child is not None and self._child.alive
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the collector has been stopped, as by SIGSTOP."""
+        child = self._child
+        return child is not None and child.stopped
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
 
     @property
     def gone(self) -> bool:
@@ -53,22 +72,28 @@ class NvmlClient:
             self._adopt(self._start())
         child = self._child
         if child is None:
-            down = Survey(SourceStatus("down", self._why_none))
+            if isinstance(self._why_none, CollectorFault):
+                return self._as_last_known(self._why_none)
+            down = Survey(self._why_none)
             return self._unresponsive(down, down), down
         nvml, minors = self._ask(child, self._asked, fresh)
+        if isinstance(nvml.status, CollectorFault):
+            return self._as_last_known(nvml.status)
         may_recount = not (fresh or self.stuck) and _worth_a_second_look(nvml, minors)
         if may_recount and (second := self._start()):
             # NVML counts the cards once, and keeps the library that it loaded: only a new
-            # process sees a card come back, or a mended driver.
+            # process sees a card come back, or a repaired driver.
             asked: dict[str, Future[Survey]] = {}
             again = self._ask(second, asked, fresh=True)
-            if _outline(again[0]) != _outline(nvml) and second.alive:
+            works = second.alive and not isinstance(again[0].status, CollectorFault)
+            if works and _outline(again[0]) != _outline(nvml):
                 self._adopt(second)
                 self._asked, (nvml, minors) = asked, again
             else:
                 self._retire(second)
         self._last = self._unresponsive(nvml, minors) if self.stuck else nvml
-        return self._last, minors
+        self._known = self._last, minors
+        return self._known
 
     def read(self, uuid: str, names: Collection[str], detail: bool) -> Future[CardReply]:
         if child := self._child:
@@ -82,7 +107,7 @@ class NvmlClient:
             child.submit(uuid, "rest", uuid)
 
     def close(self) -> None:
-        """For good: a survey that is still under way starts nothing more."""
+        """End the collector for good: a survey that is still under way starts nothing more."""
         self._closed = True
         self._adopt(None)
 
@@ -92,9 +117,19 @@ class NvmlClient:
         for method in ("survey", "minors"):
             if asked.get(method, _DONE).done():
                 asked[method] = child.submit(method, method)
-        deadline = time.monotonic() + (PROBE_SECONDS if fresh else _LATER_SURVEY_SECONDS)
-        nvml = survey_by(asked["survey"], deadline, "NVML")
+        # In steps, so that time for which we were suspended ourselves does not count.
+        for _ in range(int((PROBE_SECONDS if fresh else _LATER_SURVEY_SECONDS) / _STEP_SECONDS)):
+            if finishes(asked["survey"], time.monotonic() + _STEP_SECONDS) or child.stopped:
+                break
+        if fault := _fault(child, asked["survey"]):
+            return Survey(fault), Survey(fault)
+        nvml = survey_by(asked["survey"], 0, "NVML")
         return nvml, survey_by(asked["minors"], time.monotonic() + 2, "/proc/driver/nvidia")
+
+    def _as_last_known(self, fault: SourceStatus) -> tuple[Survey, Survey]:
+        """Without a collector nothing new is known, so each card keeps the state that it had."""
+        nvml, minors = self._known or (Survey(fault), Survey(fault))
+        return Survey(fault, nvml.sightings), minors
 
     def _unresponsive(self, down: Survey, minors: Survey) -> Survey:
         """NVML's cards as it last gave them. If it never did, those that we may open."""
@@ -107,12 +142,12 @@ class NvmlClient:
     def _start(self) -> Child | None:
         self._stuck = [child for child in self._stuck if not child.gone]
         if self._closed or len(self._stuck) >= MAX_STUCK:
-            self._why_none = "earlier collectors are stuck in the driver"
+            self._why_none = SourceStatus("down", "earlier collectors are stuck in the driver")
             return None
         try:
             return Child(COLLECTOR, self._machine, self._fields)
         except OSError as error:
-            self._why_none = f"the collector process did not start: {error}"
+            self._why_none = CollectorFault("down", f"the collector process did not start: {error}")
             return None
 
     def _adopt(self, child: Child | None) -> None:
@@ -129,6 +164,17 @@ class NvmlClient:
 
 _DONE: Future[Survey] = Future()
 _DONE.set_result(Survey(SourceStatus("off")))
+
+
+def _fault(child: Child, survey: Future[Survey]) -> CollectorFault | None:
+    """Why the collector itself cannot give this survey, if so."""
+    if not survey.done():
+        reason = f"the collector process is stopped. Continue it with `kill -CONT {child.pid}`"
+        return CollectorFault("down", reason) if child.stopped else None
+    error = survey.exception()
+    if isinstance(error, ChildDiedError) or str(error) == NO_THREAD:
+        return CollectorFault("down", f"NVML failed: {error}")
+    return None
 
 
 def _worth_a_second_look(nvml: Survey, minors: Survey) -> bool:

@@ -84,7 +84,9 @@ class Sampler:
         for uuid, gpu in cards.items():
             card = self._cards.setdefault(uuid, _Card())
             if card.nvml and not card.nvml.done():
-                if time.monotonic() - card.asked_at > UNRESPONSIVE_SECONDS:
+                if link.stopped:  # No fault of the card's: its time starts anew.
+                    card.asked_at, result.map_in_doubt = time.monotonic(), True
+                elif time.monotonic() - card.asked_at > UNRESPONSIVE_SECONDS:
                     result.states[uuid] = "unresponsive", "a driver call for it does not return"
                 continue
             self._reply(uuid, card)  # Late: its readings are stale, and its XIDs still count.
@@ -92,6 +94,8 @@ class Sampler:
         for uuid in asked:
             if (reply := self._cards[uuid].nvml) and not finishes(reply, deadline):
                 self.errors["nvml", "timeout"] += 1
+                if time.monotonic() > deadline + 1:  # We were suspended, as with a whole job.
+                    self._cards[uuid].asked_at = time.monotonic()
         dcgm_deadline = min(deadline, time.monotonic() + _DCGM_SECONDS)
         for uuid, (names, dcgm) in asked.items():
             # Where DCGM is the only source, it gets all the time there is.

@@ -4,16 +4,17 @@ import atexit
 import contextlib
 import os
 import socket
-import subprocess
 import sys
-from pathlib import Path
+
+from gisagent.util import installation, processes
+from gisagent.util.import_order import standard_library
 
 _START = (
     "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; "
     "from gisagent.node.child_main import serve; serve()"
 )
 COLLECTOR = "gisagent.sources.nvml.collector:Collector"
-Spawned = tuple[socket.socket, "subprocess.Popen[bytes]"]
+Spawned = tuple[socket.socket, processes.Process]
 _started_early: dict[str, Spawned] = {}
 
 
@@ -28,8 +29,7 @@ def _end_unused() -> None:
     for ours, process in _started_early.values():
         ours.close()
         process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(0.5)
+        processes.ends(process, 0.5)
 
 
 def take(service: str) -> Spawned:
@@ -38,18 +38,15 @@ def take(service: str) -> Spawned:
 
 
 def _start(service: str) -> Spawned:
-    ours, theirs = socket.socketpair()
-    # The program that we run in may have set a default timeout for every socket.
-    ours.setblocking(True)
-    theirs.setblocking(True)
+    installation.require_unchanged()
+    ours, theirs = processes.socket_pair()
+    command = [sys.executable, "-S", "-c", _START, service, *_path()]
     with theirs:
-        return ours, subprocess.Popen(
-            [sys.executable, "-S", "-c", _START, service, *_path()],
-            stdin=theirs.fileno(),
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        try:
+            return ours, processes.start(command, os.environ, stdin=theirs.fileno())
+        except OSError:
+            ours.close()
+            raise
 
 
 def _path() -> list[str]:
@@ -61,6 +58,5 @@ def _path() -> list[str]:
         own.add(os.getcwd())
     # Under Jupyter or `python -m timeit`, the program itself lies among the libraries.
     own = {folder for folder in own if not folder.endswith("-packages")}
-    own.discard(os.path.dirname(os.__file__))
     kept = (entry for entry in sys.path if os.path.normpath(entry) not in own)
-    return [*kept, str(Path(__file__).parents[2])]
+    return [*dict.fromkeys([*standard_library(), *kept, os.path.dirname(installation.PACKAGE)])]

@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,9 @@ class Machine:
         """What `cuda_probe` finds in a fresh process that has these `CUDA_VARIABLES`."""
         import json
 
+        from gisagent.util import installation
+
+        installation.require_unchanged()
         inherited = {key: value for key, value in os.environ.items() if key not in CUDA_VARIABLES}
         probe = os.path.join(os.path.dirname(__file__), "cuda_probe.py")
         status, output = _run([sys.executable, "-I", "-S", probe], {**inherited, **variables})
@@ -112,30 +116,32 @@ class Machine:
 
 
 def _run(command: Sequence[str], environment: Mapping[str, str]) -> tuple[int, str]:
-    import subprocess
+    import select
+
+    from gisagent.util import processes
 
     _stuck[:] = [process for process in _stuck if process.poll() is None]
     if any(process.args == command for process in _stuck):
         raise TimeoutError("an earlier call is still stuck in the driver")
-    # Not subprocess.run: after a timeout it waits for a child that may be unkillable.
-    process = subprocess.Popen(
-        command,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    )
-    kill = process.kill
-    atexit.register(kill)
-    _running.add(process)
-    try:
-        output, _ = process.communicate(timeout=PROBE_SECONDS)
-    except subprocess.TimeoutExpired:
-        kill()
-        _stuck.append(process)
-        raise TimeoutError(f"no answer within {PROBE_SECONDS} s") from None
-    finally:
-        _running.discard(process)
-        atexit.unregister(kill)
-    return process.returncode, output.decode(errors="replace")
+    deadline, output = time.monotonic() + PROBE_SECONDS, b""
+    reading, writing = os.pipe()
+    with open(reading, "rb", buffering=0) as pipe, contextlib.ExitStack() as afterwards:
+        with open(writing, "wb"):
+            process = processes.start(command, environment, output=writing)
+        kill = process.kill
+        atexit.register(kill)
+        afterwards.callback(atexit.unregister, kill)
+        _running.add(process)
+        afterwards.callback(_running.discard, process)
+        waiting = select.poll()
+        waiting.register(pipe, select.POLLIN)
+        while (left := deadline - time.monotonic()) > 0 and waiting.poll(left * 1_000):
+            if not (piece := pipe.read(2**16)):
+                break
+            output += piece
+        if not processes.ends(process, deadline - time.monotonic()):
+            # It is not waited for, because a process inside the driver may be unkillable.
+            kill()
+            _stuck.append(process)
+            raise TimeoutError(f"no answer within {PROBE_SECONDS} s")
+    return process.returncode or 0, output.decode(errors="replace")

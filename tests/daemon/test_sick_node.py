@@ -213,16 +213,21 @@ def test_overlapping_scrapes_answer_while_no_driver_call_returns(node, serve):
 
 
 @pytest.mark.case("T6")
-def test_a_collector_that_is_stopped_dead_takes_readiness_but_not_health(node, serve):
+def test_a_stopped_collector_takes_readiness_and_blames_no_card(node, serve):
     daemon = serve("--dcgm-host", "off")
     (collector,) = daemon.children()
     os.kill(collector, signal.SIGSTOP)
     try:
-        daemon.until_value("gpus", 3, state="unresponsive")
+        scrape = daemon.until(lambda scrape: len(scrape.all("gpu_up")) == 0)
+        assert (scrape.value("gpus", state="ok"), scrape.all("gpu_problem")) == (3, [])
+        assert scrape.value("source_up", source="nvml") == 0
         assert (daemon.get("/health").status, daemon.get("/ready").status) == (200, 503)
+        daemon.until(lambda s: [h.value for h in s.all("gpu_health", state="unknown")] == [1] * 3)
     finally:
         os.kill(collector, signal.SIGCONT)
-    daemon.until_value("gpus", 3, state="ok")
+    daemon.until(lambda scrape: [up.value for up in scrape.all("gpu_up")] == [1] * 3)
+    assert f"kill -CONT {collector}" in daemon.log
+    assert "unresponsive" not in daemon.log
 
 
 @pytest.mark.case("T6")

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 from gisagent.daemon.connections import TooLongError, receive, send
 from gisagent.daemon.log import Log, describe_fault
+from gisagent.util import installation
 
 if TYPE_CHECKING:
     from gisagent.daemon.http.web_config import WebConfigFile
@@ -133,5 +134,8 @@ class WebServer:
         try:
             return self._route(request, bool(config and config.has_login))
         except Exception as error:
+            if isinstance(error, ImportError) and installation.changed():
+                # A library that is imported late has gone with the old version.
+                return Response.plain(503, f"{installation.RESTART}.")
             self._log("error", f"a request failed: {describe_fault(error)}")
             return Response.plain(500, "The request failed. The daemon's log says why.")

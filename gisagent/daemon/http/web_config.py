@@ -80,7 +80,7 @@ class WebConfigFile:
                 ):
                     raise UsageError("TLS or the login was removed, which takes a restart.")
                 self._use(config)
-            except UsageError as error:
+            except (UsageError, ImportError) as error:  # An upgrade may have removed PyYAML.
                 self._log("warning", f"{error} The earlier web configuration stays in force.")
         return self.current
 

@@ -16,6 +16,8 @@ from gisagent.sources.nvml.events import XidEvents
 from gisagent.sources.nvml.identity import identify
 from gisagent.sources.nvml.processes import ProcessLists
 from gisagent.sources.nvml.readings import CardLostError, Reader
+from gisagent.util.errors import UnavailableError
+from gisagent.util.limits import NO_THREAD
 
 # A survey stops waiting after this long without a reply from any card.
 STALL_SECONDS = 4
@@ -47,9 +49,12 @@ class Collector:
         indices = range(self._nvml.nvmlDeviceGetCount())
         with self._progress:
             asked = set(indices) - self._identifying
-            self._identifying |= asked
             for index in asked:
-                threading.Thread(target=self._identify, args=(index,), daemon=True).start()
+                try:
+                    threading.Thread(target=self._identify, args=(index,), daemon=True).start()
+                except RuntimeError:
+                    raise UnavailableError(NO_THREAD) from None
+                self._identifying.add(index)
             while asked & self._identifying and self._progress.wait(STALL_SECONDS):
                 pass
             failure, self._failure = self._failure, None
