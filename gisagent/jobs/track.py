@@ -17,6 +17,7 @@ from gisagent.mapping.selector import Selector
 from gisagent.model.report import Report
 from gisagent.settings import load_settings
 from gisagent.util.errors import UsageError
+from gisagent.util.processes import detached
 
 # Not the warnings module, which a program may have told to raise.
 _log = logging.getLogger("gisagent")
@@ -118,7 +119,7 @@ class TrackedJob:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         plan = replace(self._plan, root_pid=self._pid)
         try:
-            with open_node(plan) as node:
+            with detached(), open_node(plan) as node:
                 self._record(make_recorder(node, plan, job_gpus(node, plan), _warn))
         except Exception as error:
             self._fail(error)
