@@ -37,13 +37,19 @@ def reserve_standard_descriptors() -> None:
 
 
 def release_descriptors(keep: Collection[int]) -> None:
-    """Let go of all but ``keep``, so that no reader of a job's pipe waits for us."""
+    """Release all but ``keep``, so that no reader of a job's pipe waits for us."""
+    if 0 not in keep:
+        # This frees a number for the two files below, even at the limit of open files.
+        with contextlib.suppress(OSError):
+            os.close(0)
+    descriptors = {0, 1, 2, *_open_descriptors()}
     null = os.open(os.devnull, os.O_RDWR)
-    # Pointed at nothing rather than closed: an object that still holds one closes no stranger's.
-    for descriptor in {0, 1, 2, *_open_descriptors()} - {null, *keep}:
+    # Redirected rather than closed, so that an object that still holds one closes no other file.
+    for descriptor in descriptors - {null, *keep}:
         with contextlib.suppress(OSError):
             os.dup2(null, descriptor, inheritable=os.get_inheritable(descriptor) and descriptor < 3)
-    os.close(null)
+    if null > 2:
+        os.close(null)
 
 
 def stat_of(pid: int | str) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""Tells a signal sent to the wrapper alone from one that reached its command too.
+"""Distinguishes a signal sent to the wrapper alone from one that reached its command too.
 
 The kernel does not say whether a signal went to one process, to a group, or, as Slurm sends it,
 to each process of a job in turn. So an idle process stands where the command stands, with every
@@ -21,7 +21,7 @@ _ANSWER_SECONDS = 5
 
 
 class Witness:
-    """The caller has blocked every signal. It ends when the caller does."""
+    """An idle process that ends with its parent, which must have blocked every signal."""
 
     def __init__(self, command: Sequence[str], *, own_group: bool) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -29,7 +29,11 @@ class Witness:
         with theirs:
             # Titled so that `pkill -f` picks it when it picks the command, and only then.
             title = f"signal-witness {' '.join(command)}"
-            self.pid = fork_helper(lambda: _answer(theirs), title, keep=[theirs.fileno()])
+            try:
+                self.pid = fork_helper(lambda: _answer(theirs), title, keep=[theirs.fileno()])
+            except OSError:
+                self._socket.close()
+                raise
         if own_group:
             with contextlib.suppress(OSError):
                 os.setpgid(self.pid, self.pid)
@@ -37,8 +41,11 @@ class Witness:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def saw(self, sent: signal.struct_siginfo, wait: float = 0) -> bool:
-        """Whether it gets the same signal from the same sender within ``wait`` seconds."""
+    def saw(self, sent: signal.struct_siginfo, wait: float = 0) -> bool | None:
+        """Whether it gets the same signal from the same sender within ``wait`` seconds.
+
+        None if it was killed or stopped, and cannot say.
+        """
         try:
             self._socket.send(_QUESTION.pack(sent.si_signo, wait), socket.MSG_NOSIGNAL)
             while True:
@@ -46,8 +53,7 @@ class Witness:
                 if number == sent.si_signo:
                     return bool(sender == sent.si_pid)
         except (OSError, struct.error):
-            # It was killed or stopped. A signal given twice does less harm than one held back.
-            return False
+            return None
 
 
 def _answer(wrapper: socket.socket) -> None:

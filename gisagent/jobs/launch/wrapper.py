@@ -22,6 +22,7 @@ from gisagent.jobs.launch.forks import (
     stat_of,
 )
 from gisagent.jobs.launch.witness import Witness
+from gisagent.util.limits import make_way_for_job
 from gisagent.util.text import printable
 
 # How long a sender may take to go from one process of a job to the next.
@@ -35,21 +36,30 @@ class Command:
     """
 
     def __init__(self, words: Sequence[str]) -> None:
-        reserve_standard_descriptors()
+        self._parent = os.getppid()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
         # Where SIGCHLD is ignored, the kernel throws a child's status away.
         on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        gate, self._gate = os.pipe()
-        self.pid = os.fork()
+        try:
+            reserve_standard_descriptors()
+            gate, self._gate = os.pipe()
+            self.pid = os.fork()
+        except OSError as error:
+            advice = "Check `ulimit -u` and `ulimit -n`"
+            _say(f"warning: the command runs unrecorded: {error.strerror}. {advice}.")
+            signal.signal(signal.SIGCHLD, on_child)
+            _become(words, mask)
         if self.pid == 0:
             try:
                 os.close(self._gate)
                 os.read(gate, 1)
+                os.close(gate)
                 signal.signal(signal.SIGCHLD, on_child)
                 _become(words, mask)
             finally:
                 os._exit(126)
         os.close(gate)
+        make_way_for_job()
         self._waker = 0
         self._inside = _witness(words, own_group=False)
         self._outside = _witness(words, own_group=True)
@@ -57,24 +67,26 @@ class Command:
         self._unreaped = {witness.pid for witness in self._witnesses}
 
     def start(self, keep: Collection[int] = ()) -> None:
-        """Open the gate. We then hold nothing of the command's but stderr."""
+        """Let the command run. Of its files we then hold only stderr."""
         release_descriptors([2, self._gate, *keep, *(w.fileno() for w in self._witnesses)])
         os.close(self._gate)
 
     def cancel(self) -> None:
-        """Never run it."""
+        """End the child without running the command."""
         os.kill(self.pid, signal.SIGKILL)
         self.wait()
 
     def wait(self) -> int:
-        """Its exit code, or minus the signal that ended it."""
+        """Pass signals on until the command ends. Returns its exit code, or minus its signal."""
         while True:
-            sent = signal.sigwaitinfo(CATCHABLE)
-            # Codes above 0 are the kernel's own.
-            if sent.si_signo != signal.SIGCHLD or sent.si_code <= 0:
-                self._pass_on(sent)
+            self._pass_on(signal.sigwaitinfo(CATCHABLE))
             status = self._reap()
             if status is not None:
+                # The command may have signalled its parent just before it ended.
+                for number in signal.sigpending():
+                    sent = signal.sigtimedwait([number], 0)
+                    if sent and sent.si_pid == self.pid:
+                        self._pass_on(sent)
                 self._dismiss_witnesses()
                 return status
 
@@ -92,23 +104,49 @@ class Command:
 
     def _pass_on(self, sent: signal.struct_siginfo) -> None:
         number = sent.si_signo
+        # Codes above 0 are the kernel's own.
+        if number == signal.SIGCHLD and sent.si_code > 0:
+            return
         if sent.si_pid and sent.si_pid in (os.getpid(), self._waker):
             return
+        # First of all, because the sender may be about to exit.
+        from_job = _descends_from(sent.si_pid, self.pid)
         if number == signal.SIGCONT:
             self._wake_witnesses()
+        if from_job:
+            self._pass_up(sent)
+        else:
+            self._pass_down(sent)
+
+    def _pass_up(self, sent: signal.struct_siginfo) -> None:
+        """The job has signalled its parent, or else a whole group, which needs nothing from us."""
+        to_group = _saw(self._inside, sent, _SENDER_SECONDS)
+        _saw(self._outside, sent)
+        if to_group:
+            self._drop_repeats(sent.si_signo)
+        # A container's first process has no parent, and an orphan's new one expects no signal.
+        elif to_group is False and self._parent == os.getppid() != 0:
+            with contextlib.suppress(OSError):
+                os.kill(self._parent, sent.si_signo)
+
+    def _pass_down(self, sent: signal.struct_siginfo) -> None:
+        """Where no witness can say, it is passed on: twice does less harm than never."""
         group = os.getpgid(self.pid)
         stayed = group == os.getpgrp()
         to_group = _saw(self._inside, sent, _SENDER_SECONDS if stayed else 0)
         to_all = _saw(self._outside, sent, 0 if stayed else _SENDER_SECONDS)
         if to_group if stayed else to_all:
-            # A repeat that came meanwhile may have merged with the first at the witness.
-            while number < signal.SIGRTMIN and (repeat := signal.sigtimedwait([number], 0)):
-                _saw(self._inside, repeat)
-                _saw(self._outside, repeat)
+            self._drop_repeats(sent.si_signo)
             return
         with contextlib.suppress(OSError):
             # Programs like timeout make a group of their own. Without us, ours would be theirs.
-            (os.killpg if to_group and group == self.pid else os.kill)(self.pid, number)
+            (os.killpg if to_group and group == self.pid else os.kill)(self.pid, sent.si_signo)
+
+    def _drop_repeats(self, number: int) -> None:
+        """A repeat that came meanwhile may have merged with the first at the witness."""
+        while number < signal.SIGRTMIN and (repeat := signal.sigtimedwait([number], 0)):
+            _saw(self._inside, repeat)
+            _saw(self._outside, repeat)
 
     def _stop_too(self, number: int) -> None:
         """Show a shell that its job has stopped, for as long as the command is."""
@@ -168,14 +206,17 @@ def _become(words: Sequence[str], mask: Collection[int]) -> NoReturn:
             os.execve("/bin/sh", ["sh", "-c", 'exec "$0" "$@"', *words], environment)
     except OSError as error:
         advice = "Check its name, PATH and its permissions."
-        message = f"error: cannot run {printable(words[0])}: {error.strerror}. {advice}\n"
-        with contextlib.suppress(OSError):
-            os.write(2, message.encode(sys.getfilesystemencoding(), "backslashreplace"))
+        _say(f"error: cannot run {printable(words[0])}: {error.strerror}. {advice}")
         os._exit(127 if error.errno in (errno.ENOENT, errno.ENOTDIR) else 126)
 
 
+def _say(line: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"{line}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))
+
+
 def _launch_environment() -> dict[bytes, bytes]:
-    """Ours, without the LC_CTYPE that Python sets under the C locale."""
+    """Our environment, without the LC_CTYPE that Python sets under the C locale."""
     environment = {name: value for name, value in os.environb.items() if name}
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
         launch = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
@@ -194,8 +235,15 @@ def _witness(words: Sequence[str], *, own_group: bool) -> Witness | None:
         return None
 
 
-def _saw(witness: Witness | None, sent: signal.struct_siginfo, wait: float = 0) -> bool:
-    return witness is not None and witness.saw(sent, wait)
+def _saw(witness: Witness | None, sent: signal.struct_siginfo, wait: float = 0) -> bool | None:
+    return witness.saw(sent, wait) if witness else None
+
+
+def _descends_from(pid: int, ancestor: int) -> bool:
+    """False for a process that is gone: it looks the same as a `kill` program outside the job."""
+    while pid > 1 and pid != ancestor:
+        pid = int(stat[1]) if (stat := stat_of(pid)) else 0
+    return pid == ancestor
 
 
 def _is_stopped(pid: int) -> bool:
