@@ -1,17 +1,20 @@
-"""The entry points. Only the command that runs is imported."""
+"""The entry points. Only the command that runs is imported.
+
+Imports stand inside the functions, because the user's PYTHONPATH could shadow any of them.
+"""
 
 import gc
-import importlib
-import io
 import sys
-from collections.abc import Iterable
-from typing import Annotated
-
-import typer
 
 from gisagent import __version__
-from gisagent.cli.output import say
 from gisagent.util.errors import GisagentError
+from gisagent.util.import_order import prefer_own_modules
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    import typer
 
 COMMANDS = {
     "list": "list_gpus:command",
@@ -33,6 +36,7 @@ def main() -> None:
     first = "".join(sys.argv[1:2])
     # Imports make little garbage, and looking for it among them is a tenth of the start-up time.
     gc.disable()
+    prefer_own_modules()
     if first in _READ_THE_DRIVER_AT_ONCE:
         from gisagent.node import spawn
 
@@ -44,19 +48,37 @@ def main() -> None:
 
 
 def gis() -> None:
+    prefer_own_modules()
     from gisagent.cli.gis import app
 
     _run(app, "gis")
 
 
-def build_app(names: Iterable[str]) -> typer.Typer:
+def build_app(names: "Iterable[str]") -> "typer.Typer":
+    import importlib
+    from typing import Annotated
+
+    import typer
+
+    def print_version(asked: bool) -> None:
+        if asked:
+            print(f"gisagent {__version__}")
+            raise typer.Exit
+
+    option = typer.Option(
+        "--version", callback=print_version, is_eager=True, help="Show the version."
+    )
+
+    def root(version: Annotated[bool, option] = False) -> None:
+        """Which NVIDIA GPU is which, what a job did on it, and whether it is healthy."""
+
     app = typer.Typer(
         no_args_is_help=True,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.callback()(_root)
+    app.callback()(root)
     for name in names:
         module, _, attribute = COMMANDS[name].partition(":")
         command = getattr(importlib.import_module(f"gisagent.cli.{module}"), attribute)
@@ -67,26 +89,14 @@ def build_app(names: Iterable[str]) -> typer.Typer:
     return app
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"gisagent {__version__}")
-        raise typer.Exit
+def _run(app: "typer.Typer", name: str) -> None:
+    from gisagent.cli.output import checked_streams, say
+    from gisagent.util.limits import conserve_address_space
 
-
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    """Which NVIDIA GPU is which, what a job did on it, and whether it is sound."""
-
-
-def _run(app: typer.Typer, name: str) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    conserve_address_space()
     try:
-        app(prog_name=name)
+        with checked_streams():
+            app(prog_name=name)
     except GisagentError as error:
         say("error", str(error))
         sys.exit(error.exit_code)

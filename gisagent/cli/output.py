@@ -1,10 +1,63 @@
 """Results go to stdout; everything else goes to stderr."""
 
 import contextlib
+import io
 import json
+import signal
 import sys
+from collections.abc import Iterator
+from typing import Any
 
+from gisagent.util.errors import UnavailableError
 from gisagent.util.text import printable
+
+
+class _Stream(io.FileIO):
+    """A standard stream that notes a failed write and drops the data, rather than raising."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.failure = error
+            return len(data)
+
+
+@contextlib.contextmanager
+def checked_streams() -> Iterator[None]:
+    """Run a command to its end whatever happens to its output, and then report what was lost.
+
+    A command's own failure keeps its exit code, which may say that a GPU failed.
+    """
+    stdout, _ = _replace_stream("stdout"), _replace_stream("stderr")
+    code: object = None
+    try:
+        yield
+    except SystemExit as ending:
+        code = ending.code
+    if stdout is not None:
+        sys.stdout.flush()
+        if isinstance(stdout.failure, BrokenPipeError):
+            # The reader has had enough, as `head` does. A shell shows the same for other tools.
+            code = code or 128 + signal.SIGPIPE
+        elif stdout.failure:
+            cause = stdout.failure.strerror
+            say("error", f"cannot write to stdout: {cause}. Free some space, or redirect it.")
+            code = code or UnavailableError.exit_code
+    raise SystemExit(code)
+
+
+def _replace_stream(name: str) -> _Stream | None:
+    old = getattr(sys, name)
+    if old is None or old is not getattr(sys, f"__{name}__"):
+        return None
+    raw = _Stream(old.fileno(), "w", closefd=False)
+    lines = old.line_buffering or old.write_through
+    new = io.TextIOWrapper(io.BufferedWriter(raw), old.encoding, "backslashreplace", None, lines)
+    setattr(sys, name, new)
+    return raw
 
 
 def print_json(value: object) -> None:
@@ -12,7 +65,7 @@ def print_json(value: object) -> None:
 
 
 def say(kind: str, message: str) -> None:
-    """An ``error``, ``warning`` or ``note``. A closed or full stderr is no reason to fail."""
+    """Print an error, a warning or a note. A closed or full stderr is no reason to fail."""
     lines = ("\n" + " " * (len(kind) + 2)).join(map(printable, message.split("\n")))
     if sys.stderr is not None:
         with contextlib.suppress(OSError, ValueError):
