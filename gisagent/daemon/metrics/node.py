@@ -27,7 +27,7 @@ def collect_map(inputs: ScrapeInputs) -> Iterator[Metric]:
         ((c.uuid, c.bus_id, c.name, c.index.nvml, c.index.nvidia_smi, c.index.cuda, c.index.torch,
           c.index.dcgm, c.index.minor, c.index.slurm, 1) for c in cards))
     yield metric(
-        "gisagent_gpu_up", "uuid", "1 if the card answers. Absent while the daemon is paused.",
+        "gisagent_gpu_up", "uuid", "1 if the card answers. Absent while the daemon cannot ask.",
         ((card.uuid, state.is_up(card)) for card in cards))
     yield metric(
         "gisagent_gpu_state", "uuid state", "1 for its state: ok, lost, unresponsive or hidden.",
