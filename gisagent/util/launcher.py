@@ -7,6 +7,7 @@ status. Any byte after the command asks for a kill.
 """
 
 import contextlib
+import errno
 import marshal
 import os
 import select
@@ -62,7 +63,7 @@ def _start(descriptors: list[int]) -> tuple[int, socket.socket] | None:
         pid = os.posix_spawn(command[0], command, environment, file_actions=actions, setpgroup=0)
     except (OSError, EOFError, ValueError) as error:
         with control:
-            _answer(control, -(getattr(error, "errno", None) or 22))
+            _answer(control, -(getattr(error, "errno", None) or errno.EINVAL))
         return None
     finally:
         for stream in streams:

@@ -131,7 +131,10 @@ def start(
             with theirs, open(os.devnull, "r+b", buffering=0) as null:
                 streams = (null.fileno() if end is None else end for end in (stdin, output))
                 _launcher.send([theirs.fileno(), *streams])
-            ours.sendall(marshal.dumps((list(command), dict(environment))), socket.MSG_NOSIGNAL)
+            # As bytes, because the launcher's file system encoding may differ from ours.
+            variables = {os.fsencode(k): os.fsencode(v) for k, v in environment.items() if k}
+            request = [*map(os.fsencode, command)], variables
+            ours.sendall(marshal.dumps(request), socket.MSG_NOSIGNAL)
             process = DetachedProcess(ours, command)
             on_failure.pop_all()
             return process
