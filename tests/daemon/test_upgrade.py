@@ -69,3 +69,13 @@ def test_the_same_version_installed_again_needs_no_restart(node, daemon, package
     shutil.copytree(ROOT / "gisagent", package, copy_function=shutil.copy)
     assert [node.run(word).stderr for word in ("pause", "resume")] == ["", ""]
     daemon.until(lambda scrape: [sample.value for sample in scrape.all("gpu_up")] == [1] * 3)
+
+
+def test_a_page_whose_library_went_with_the_old_version_asks_for_a_restart(node, serve, package):
+    # The real libraries belong to the test run, so the page's own module stands in for one.
+    program = "import sys; sys.modules['gisagent.daemon.http.status_page'] = None; "
+    program += "from gisagent.cli.main import main; main()"
+    daemon = serve(command=[sys.executable, "-c", program], cwd=package.parent)
+    shutil.rmtree(package)
+    page = daemon.get("/")
+    assert (page.status, b"Restart the process" in page.body) == (503, True)
