@@ -26,7 +26,7 @@ from gisagent.stress.bench import run_bench
 from gisagent.stress.plan import LoadPlan, parse_plan
 from gisagent.stress.process import find_python
 from gisagent.stress.runner import run_stress
-from gisagent.stress.session import Session
+from gisagent.stress.session import Session, plan_run
 from gisagent.stress.verdict import exit_code
 from gisagent.util.errors import UnavailableError, UsageError
 
@@ -108,7 +108,7 @@ def _list(settings: Settings, detailed: bool) -> int:
 
 def _stress(settings: Settings, selector: Selector, plan: LoadPlan, benchmark_first: bool) -> int:
     if benchmark_first:
-        with Session(common.recording_plan("bench", settings, selector), warn).open() as session:
+        with Session(plan_run("bench", settings, selector), warn).open() as session:
             before = run_bench(session, lambda step: say("bench", step))
             common.present(before, None, save=False, as_json=False)
         if session.signal or exit_code(before.verdict) == 1:
@@ -116,7 +116,7 @@ def _stress(settings: Settings, selector: Selector, plan: LoadPlan, benchmark_fi
 
     stamp = time.strftime("%Y%m%d_%H%M%S")
     with contextlib.ExitStack() as stack:
-        recording = common.recording_plan("stress", settings, selector)
+        recording = plan_run("stress", settings, selector)
         session = stack.enter_context(Session(recording, warn, plan.duration).open())
         _note_cuda_numbering(session.first.map, selector)
         log = stack.enter_context(GrowingFile(Path(f"gpu_stress_test_{stamp}.log")))

@@ -13,9 +13,9 @@ app = typer.Typer(
 app.command("run", context_settings={"allow_interspersed_args": False})(job_run.run)
 # The start-up of `job run` is added to the user's job.
 if sys.argv[1:3] != ["job", "run"]:
-    from gisagent.cli import job_show, job_start
+    from gisagent.cli import job_commands
 
-    app.command("start")(job_start.start)
-    app.command("stop")(job_start.stop)
-    app.command("show")(job_show.show)
-    app.command("list")(job_show.list_jobs)
+    app.command("start")(job_commands.start)
+    app.command("stop")(job_commands.stop)
+    app.command("show")(job_commands.show)
+    app.command("list")(job_commands.list_jobs)

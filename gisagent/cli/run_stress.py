@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gisagent.cli.job_options import GroupName
+from gisagent.cli.job_options import GroupName, output_folder
 from gisagent.cli.options import Json, options
 from gisagent.cli.output import warn
 from gisagent.cli.stress import common
@@ -16,7 +16,7 @@ from gisagent.mapping.selector import Selector
 from gisagent.settings import Settings
 from gisagent.stress.plan import DTYPES, INJECTABLE, parse_plan
 from gisagent.stress.runner import run_stress
-from gisagent.stress.session import Session
+from gisagent.stress.session import Session, plan_run
 from gisagent.stress.verdict import exit_code
 
 Text = str | None
@@ -69,7 +69,9 @@ def command(
         max_temp=max_temp,
         inject_fault=inject_fault,
     )
-    recording = common.recording_plan("stress", settings, selector, output, job_id, dcgm_group_name)
+    recording = plan_run(
+        "stress", settings, selector, output_folder(output), job_id, dcgm_group_name
+    )
     with Session(recording, warn, plan.duration).open() as session:
         record = session.recorder.path
         with contextlib.ExitStack() as stack:

@@ -1,10 +1,12 @@
 """Puts the daemon together, runs it until a signal ends it, and takes it apart."""
 
+import fcntl
+import os
 import signal
 import socket
 import sys
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from gisagent import __version__
@@ -24,6 +26,7 @@ from gisagent.node.node import Node
 from gisagent.settings import Settings
 from gisagent.util import installation
 from gisagent.util.errors import UnavailableError
+from gisagent.util.text import printable
 
 # The first clients wait this long for the first readings, rather than get an empty page.
 FIRST_ROUND_SECONDS = 5
@@ -51,6 +54,7 @@ def serve(settings: Settings, log: Log) -> None:
         # The sockets come first: a second daemon must fail before it touches the first's files.
         listener = stack.enter_context(address.listen(*where))
         control = _control_socket(settings, stack, log)
+        _lock_state_folder(settings, stack)
         agent = Agent(node, log, drop_in)
         stack.callback(agent.published.close)
         stack.callback(agent.jobs.close)
@@ -92,6 +96,23 @@ def serve(settings: Settings, log: Log) -> None:
 
         loop.run(after_round)
         systemd.notify("STOPPING=1")
+
+
+def _lock_state_folder(settings: Settings, stack: ExitStack) -> None:
+    """A second daemon would adopt the first one's jobs, and count them twice."""
+    folder = settings.state_folder
+    # Where the folder cannot be written or locked, the metrics are still worth serving.
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(folder / ".daemon.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        stack.callback(os.close, lock)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UnavailableError(
+                f"another daemon uses the state folder {printable(str(folder))}. "
+                "Stop it, or name another folder with --state-dir."
+            ) from None
 
 
 def _control_socket(settings: Settings, stack: ExitStack, log: Log) -> socket.socket | None:

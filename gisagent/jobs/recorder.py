@@ -1,24 +1,23 @@
 """A recording that takes its own snapshots, and keeps its record on disk as it goes."""
 
 import math
-import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gisagent.jobs.plan import Plan, slurm_time_limit
 from gisagent.jobs.recording import Judge, Recording
+from gisagent.jobs.selection import belongs_to_job
 from gisagent.model.gpu_map import Gpu
-from gisagent.model.job_info import JobInfo
 from gisagent.model.report import DcgmFigures, Report
 from gisagent.model.snapshot import Snapshot
 from gisagent.node.node import Node
-from gisagent.records.checkpoints import Checkpoints
-from gisagent.records.store import record_path
-from gisagent.records.totals.claims import Identify, claims, descends_from
+from gisagent.records.store import RECORDER_FOLDER, RecordStore, record_path
+from gisagent.records.totals.claims import claims
 from gisagent.util.threads import finishes, in_background
 
 # A checkpoint is due after this long, and a round comes at least as often: a record is never
@@ -31,35 +30,35 @@ DCGM_START_SECONDS, DCGM_FINISH_SECONDS = 5.0, 10.0
 # An engine that takes longer than this is in trouble, and our own figures go ahead of it.
 DCGM_PROMPT_SECONDS = 1.0
 SETTLE_SECONDS = 45.0
+LAST_WRITE_SECONDS = 10.0
 # A reading that is further than this from the work's own start or end is noted.
 LATE_SECONDS = 0.5
 
+DcgmStatistics = Mapping[str, DcgmFigures]
+
 
 class Recorder:
-    """From `start` to `stop` it alone takes the node's snapshots. It does not close the node."""
+    """Made by `lifecycle.recording`. From `start` to `stop` it alone takes the node's snapshots."""
 
     def __init__(
         self,
         node: Node,
-        job: JobInfo,
-        gpus: Iterable[Gpu],
-        *,
-        folder: Path | None,
+        plan: Plan,
+        gpus: tuple[Gpu, ...],
         warn: Callable[[str], None],
-        identify: Identify | None = None,
         on_snapshot: Callable[[Snapshot], None] | None = None,
-        dcgm_group_name: str | None = None,
-        time_limit: float | None = None,
     ) -> None:
-        gpus, settings = tuple(gpus), node.settings
+        settings = node.settings
+        self.gpus = gpus
         self._node, self._warn, self._on_snapshot = node, warn, on_snapshot
         self._rounds_per_interval = math.ceil(settings.interval / CHECKPOINT_SECONDS)
         self._period = settings.interval / self._rounds_per_interval
         self._recording = Recording(
-            job,
+            plan.job,
             gpus,
             interval=self._period,
-            identify=identify or claims(node.machine, descends_from(node.machine, os.getpid())),
+            fields=node.fields,
+            identify=claims(node.machine, belongs_to_job(node.machine, plan)),
             host=settings.host,
             simulated=settings.simulated,
         )
@@ -67,15 +66,23 @@ class Recorder:
         if settings.dcgm_group:
             from gisagent.jobs.dcgm.group import DcgmGroup
 
+            limit = plan.time_limit or slurm_time_limit()
             self._group = DcgmGroup(
-                node, gpus, job, name=dcgm_group_name, time_limit=time_limit, warn=self._trouble
+                node, gpus, plan.job, name=plan.dcgm_group_name, time_limit=limit, warn=self.trouble
             )
         self._dcgm_was_late = False
         self._sweep: Future[None] | None = None
-        # The job may change its working folder.
-        folder = folder and folder.absolute()
-        self.path = folder and record_path(folder, self._recording.report())
-        self._checkpoints = folder and Checkpoints(folder, warn)
+        # Absolute, because the job may change its working folder.
+        self._stores = [RecordStore(plan.folder.absolute(), warn)] if plan.folder else []
+        self._kept = None
+        if plan.kept:
+            # Beside the user's own folder it is only a copy, which is worth no warning.
+            kept = (settings.state_folder / RECORDER_FOLDER).absolute()
+            self._kept = RecordStore(kept, (lambda _: None) if plan.folder else warn)
+            self._stores.append(self._kept)
+        self.path: Path | None = None
+        if self._stores:
+            self.path = record_path(self._stores[0].folder, self._recording.report())
         self._totals_lock, self._round_lock = threading.Lock(), threading.RLock()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="gisagent-recorder", daemon=True)
@@ -89,7 +96,7 @@ class Recorder:
         if self._group:
             patience = DCGM_START_SECONDS if self._node.dcgm.connected else DCGM_PROMPT_SECONDS
             self._dcgm_was_late = not _within(patience, in_background(self._group.start))
-        self._tell(self._round(everything=True, wait=FIRST_ROUND_SECONDS))
+        self._publish(self._round(everything=True, wait=FIRST_ROUND_SECONDS))
         self._checkpoint()
         self._thread.start()
         if self._node.dcgm.connected and not self._group:
@@ -127,16 +134,21 @@ class Recorder:
         signal: int | None = None,
         complete: bool = True,
         judge: Judge | None = None,
+        without_dcgm: Callable[[Report], None] | None = None,
     ) -> Report:
-        """Read the counters again and write the record. A second call gives the same report."""
+        """Read the counters again and write the record. A second call gives the same report.
+
+        If DCGM is slow, the record is first written without its statistics, and is given to
+        ``without_dcgm``.
+        """
         self._stopping.set()
         with self._round_lock:
             if self._final is None:
-                self._tell(self._round(everything=True))
+                self._publish(self._round(everything=True))
 
-                def report(dcgm: Mapping[str, DcgmFigures] | None = None) -> Report:
+                def report(dcgm: DcgmStatistics | None = None) -> Report:
                     with self._totals_lock:
-                        # Without DCGM's answer it is a stand-in, which has no verdict yet.
+                        # Without DCGM's answer there is no verdict yet.
                         return self._recording.report(
                             complete=complete and (dcgm is not None or judge is None),
                             exit_code=exit_code,
@@ -145,17 +157,37 @@ class Recorder:
                             judge=None if dcgm is None else judge,
                         )
 
-                self._final = report(self._finish_dcgm(report))
-                if self._checkpoints:
-                    self._checkpoints.finish(self._final)
+                statistics = in_background(self._group.finish) if self._group else None
+                if statistics and not _within(DCGM_PROMPT_SECONDS, statistics):
+                    # DCGM may keep us waiting, and Slurm may not.
+                    self._save(provisional := report())
+                    if without_dcgm:
+                        without_dcgm(provisional)
+                self._final = report(self._dcgm_figures(statistics) if statistics else {})
+                self._save(self._final)
+                if self._kept:
+                    self._kept.apply_retention(self._node.settings)
+                    self._kept.flush(LAST_WRITE_SECONDS)
             return self._final
 
-    def settle(self) -> None:
-        """After `stop`, and once nobody waits: let a slow engine remove what is ours."""
+    def close(self) -> None:
+        """Stop if nobody has, and give a slow DCGM engine the time to remove what is ours."""
+        try:
+            self.stop(complete=False)
+        finally:
+            for store in self._stores:
+                store.close()
         if self._group:
             self._group.settle(SETTLE_SECONDS)
         elif self._sweep:
             _within(SETTLE_SECONDS, self._sweep)
+
+    def trouble(self, message: str) -> None:
+        """Warn once, and note it in the report."""
+        if message not in self._troubles and len(self._troubles) < 10:
+            self._troubles.add(message)
+            self.note(message)
+            self._warn(message)
 
     def _run(self) -> None:
         due = saved = time.monotonic()
@@ -175,10 +207,10 @@ class Recorder:
                         saved = time.monotonic()
                         self._checkpoint()
                     if rounds % self._rounds_per_interval == 0:
-                        self._tell(snapshot)
+                        self._publish(snapshot)
                 except Exception as error:
                     # A traceback from this thread would land in the job's own stderr.
-                    self._trouble(f"a round of readings failed ({error!r}); the recording goes on")
+                    self.trouble(f"a round of readings failed ({error!r}); the recording goes on")
 
     def _round(self, *, everything: bool = False, wait: float | None = None) -> Snapshot:
         uuids = self._recording.uuids
@@ -189,35 +221,28 @@ class Recorder:
             self.latest = snapshot
         return snapshot
 
-    def _tell(self, snapshot: Snapshot) -> None:
+    def _publish(self, snapshot: Snapshot) -> None:
         if self._on_snapshot:
             self._on_snapshot(snapshot)
 
     def _checkpoint(self) -> None:
-        if self._checkpoints:
-            self._checkpoints.offer(self.report())
+        if self._stores:
+            self._stores[0].keep(self.report())
 
-    def _finish_dcgm(self, stand_in: Callable[[], Report]) -> Mapping[str, DcgmFigures]:
-        if self._group is None:
-            return {}
-        finishing = in_background(self._group.finish)
-        if not _within(DCGM_PROMPT_SECONDS, finishing) and self._checkpoints:
-            # DCGM may keep us waiting, and Slurm may not.
-            self._checkpoints.offer(stand_in())
-        if not _within(DCGM_FINISH_SECONDS, finishing):
-            self._trouble("DCGM did not answer in time, so its job statistics are left out")
-        elif error := finishing.exception():
-            self._trouble(f"DCGM's job statistics are left out ({error!r})")
+    def _save(self, report: Report) -> None:
+        for store in self._stores:
+            store.keep(report)
+            store.flush(LAST_WRITE_SECONDS)
+
+    def _dcgm_figures(self, statistics: Future[DcgmStatistics]) -> DcgmStatistics:
+        if not _within(DCGM_FINISH_SECONDS, statistics):
+            self.trouble("DCGM did not answer in time, so its job statistics are left out")
+        elif error := statistics.exception():
+            self.trouble(f"DCGM's job statistics are left out ({error!r})")
         else:
-            late, figures = self._dcgm_was_late, finishing.result()
+            late, figures = self._dcgm_was_late, statistics.result()
             return {uuid: replace(f, partial=f.partial or late) for uuid, f in figures.items()}
         return {}
-
-    def _trouble(self, message: str) -> None:
-        if message not in self._troubles and len(self._troubles) < 10:
-            self._troubles.add(message)
-            self.note(message)
-            self._warn(message)
 
 
 def _within(seconds: float, work: Future[Any]) -> bool:

@@ -1,14 +1,64 @@
-"""The GPUs that a selector stands for on this node."""
+"""Which GPUs and processes of this node are a job's."""
 
-from gisagent.mapping.select import select
+import os
+from collections.abc import Callable
+
+from gisagent.jobs.identity import in_slurm_hook, slurm_job_id
+from gisagent.jobs.plan import Plan
+from gisagent.mapping.select import select, usable
 from gisagent.mapping.selector import Selector
-from gisagent.model.gpu_map import Gpu
+from gisagent.mapping.slurm_env import job_gpu_indices
+from gisagent.model.gpu_map import Gpu, sick_cards
 from gisagent.node.node import Node
+from gisagent.owners.devices import slurm_allocation
+from gisagent.owners.process import Process, read_environment
+from gisagent.records.totals.claims import descends_from
+from gisagent.sources.machine import Machine
+from gisagent.util.errors import UnavailableError
 
 
 def choose(node: Node, selector: Selector) -> tuple[Gpu, ...]:
+    """The GPUs that a selector stands for."""
     if selector.dcgm_group is None:
         return select(node.map(), selector)
     from gisagent.jobs.dcgm.lookup import group_gpus
 
     return group_gpus(node, selector.dcgm_group)
+
+
+def job_gpus(node: Node, plan: Plan) -> tuple[Gpu, ...]:
+    """At least one GPU, or an error that says why there is none."""
+    if plan.selector:
+        return choose(node, plan.selector)
+    gpu_map = node.map()
+    cuda = gpu_map.sources.get("cuda")
+    indices = job_gpu_indices(os.environ)
+    # A hook is outside the job, and without CUDA only Slurm knows which cards are the job's.
+    if in_slurm_hook() or (indices and (cuda is None or cuda.state != "up")):
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        gpus = slurm_allocation(gpu_map, visible, indices or (), node.settings.slurm_numbering)
+    else:
+        gpus = usable(gpu_map)
+    if not gpus:
+        down = (s.reason for s in (gpu_map.sources.get("nvml"), cuda) if s and s.state != "up")
+        said = f"no GPU to record: {next(down, 'CUDA gives this job none')}."
+        step = "`gisagent list` shows what is here."
+        raise UnavailableError(" ".join([said, *sick_cards(gpu_map), step]))
+    return gpus
+
+
+def belongs_to_job(machine: Machine, plan: Plan) -> Callable[[Process], bool]:
+    in_tree = None if plan.root_pid is None else descends_from(machine, plan.root_pid)
+
+    def belongs(process: Process) -> bool:
+        if in_tree and in_tree(process):
+            return True
+        if plan.slurm_job_id is None:
+            return False
+        if process.cgroup.slurm and process.cgroup.slurm.job_id:
+            return process.cgroup.slurm.job_id == plan.slurm_job_id
+        # Without Slurm's cgroups there are only its variables, and anyone can set those.
+        environment = read_environment(machine, process) if process.uid == plan.job.uid else None
+        return slurm_job_id(environment or {}) == plan.slurm_job_id
+
+    return belongs

@@ -5,19 +5,21 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from types import TracebackType
 
 from gisagent.jobs.identity import identify
+from gisagent.jobs.lifecycle import recording
 from gisagent.jobs.plan import Plan
 from gisagent.jobs.recorder import Recorder
-from gisagent.jobs.session import job_gpus, make_recorder, open_node
 from gisagent.mapping.selector import Selector
 from gisagent.model.report import Report
 from gisagent.settings import load_settings
+from gisagent.util import parsers
 from gisagent.util.errors import UsageError
 from gisagent.util.processes import detached
+from gisagent.util.text import quoted
 
 # Not the warnings module, which a program may have told to raise.
 _log = logging.getLogger("gisagent")
@@ -44,15 +46,21 @@ def track(
     Bad usage raises `GisagentError`. Monitoring that fails is logged and noted in the report.
     """
     settings = load_settings({"interval": interval, "dcgm_group": dcgm_group})
-    chosen = Selector.parse(
-        {kind: [item] if isinstance(item, int | str) else item for kind, item in selector.items()}
-    )
+    chosen = Selector.parse({kind: _as_list(value) for kind, value in selector.items()})
     if selector and not chosen:
         raise UsageError("track() was given an empty list of GPUs. Leave it out to record all.")
     # A block is this process's own: it expects no record of the Slurm job's other nodes.
-    job = replace(identify(None if job_id is None else str(job_id), name), nodes=())
-    folder = None if output is None else Path(output).expanduser().absolute()
+    job_id, name = (None if text is None else str(text) for text in (job_id, name))
+    job = replace(identify(job_id, name), nodes=())
+    if not isinstance(output, str | os.PathLike | None):
+        raise UsageError(f"output={quoted(output)} is not a path. Name a folder.")
+    folder = None if output is None else parsers.path(os.fsdecode(output) or ".").absolute()
     return TrackedJob(Plan(settings, job, chosen, folder))
+
+
+def _as_list(value: object) -> Iterable[object]:
+    """Anything else is one value, which the selector's parser takes or refuses in words."""
+    return value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 class TrackedJob:
@@ -119,13 +127,12 @@ class TrackedJob:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         plan = replace(self._plan, root_pid=self._pid)
         try:
-            with detached(), open_node(plan) as node:
-                self._record(make_recorder(node, plan, job_gpus(node, plan), _warn))
+            with detached(), recording(plan, _warn) as recorder:
+                self._record(recorder)
         except Exception as error:
             self._fail(error)
 
     def _record(self, recorder: Recorder) -> None:
-        recorder.start()
         if self._began is not None:
             recorder.began(self._began)
         self._recorder = recorder
@@ -136,14 +143,13 @@ class TrackedJob:
             recorder.note(f"The block was ended by {self._ended_by}.")
         self._report = recorder.stop()
         self._finished.set()
-        recorder.settle()
 
     def _fail(self, error: Exception) -> None:
         with self._entering:
             if isinstance(error, UsageError) and self._plan.selector and self._began is None:
                 self._refusal = error
         if not self._refusal:
-            _warn(str(error))
+            _warn(str(error) + ("" if self._recorder else " Nothing is recorded."))
         self._report = self._report or self._nothing(error)
         self._started.set()
         self._finished.set()

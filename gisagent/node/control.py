@@ -101,7 +101,7 @@ def _connect(paths: tuple[Path, ...], timeout: float) -> socket.socket:
         try:
             connection.connect(os.fspath(path))
             peer = Peer.of(connection)
-            if peer.privileged or _given_by_root(path.parent, peer.uid):
+            if peer.privileged or given_by_root(path.parent, peer.uid):
                 connection.settimeout(timeout)
                 return connection
             cause = f"it belongs to uid {peer.uid}, who is neither root nor you"
@@ -115,7 +115,7 @@ def _connect(paths: tuple[Path, ...], timeout: float) -> socket.socket:
     )
 
 
-def _given_by_root(folder: Path, uid: int) -> bool:
+def given_by_root(folder: Path, uid: int) -> bool:
     """Whether ``uid`` is a service's user: only root can have given it this folder."""
     folder = folder.resolve()
     own, *above = (path.stat() for path in (folder, *folder.parents))

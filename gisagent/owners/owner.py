@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gisagent.owners.cgroup import SlurmCgroup
+from gisagent.owners.process import OUT_OF_RESOURCES
 from gisagent.sources.machine import Machine
 
 
@@ -32,7 +33,9 @@ def cgroup_exists(machine: Machine, cgroup: SlurmCgroup) -> bool | None:
     for path, answer in ((folder, True), (slurm_root, False)):
         try:
             machine.listdir(path)
-        except OSError:
+        except OSError as error:
+            if error.errno in OUT_OF_RESOURCES:
+                raise
             continue
         return answer
     return None

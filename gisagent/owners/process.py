@@ -1,6 +1,7 @@
 """Reads process information from /proc, safely against PID reuse."""
 
 import contextlib
+import errno
 import functools
 import pwd
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from gisagent.sources.machine import Machine
 
 # The kernel's fixed number for the first PID namespace (PROC_PID_INIT_INO).
 HOST_PID_NAMESPACE = "pid:[4026531836]"
+OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,11 @@ def read_process(machine: Machine, pid: int) -> Process | None:
 
 
 def is_alive(machine: Machine, process: Process) -> bool:
-    """True if the process still runs and its PID has not been reused."""
-    now = _read_stat(machine, process.pid)
+    """True if the process still runs and its PID has not been reused, or if we cannot look."""
+    try:
+        now = _read_stat(machine, process.pid)
+    except OSError:
+        return True
     return now is not None and now.started == process.started
 
 
@@ -144,5 +149,8 @@ def _read_stat(machine: Machine, pid: int) -> Process | None:
 def _text(machine: Machine, pid: int, name: str) -> str:
     try:
         return machine.read(f"/proc/{pid}/{name}").decode(errors="backslashreplace")
-    except OSError:
+    except OSError as error:
+        # That is no sign that the process has ended.
+        if error.errno in OUT_OF_RESOURCES:
+            raise
         return ""

@@ -1,6 +1,7 @@
-"""The daemon's job records on disk, within their retention. Every write is in the background."""
+"""The record store: writing, retention and lookup, for the daemon and for every recorder."""
 
 import contextlib
+import glob
 import os
 import re
 import threading
@@ -11,24 +12,27 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
-from gisagent.model.report import Report
+from gisagent.model.report import GpuReport, Report
 from gisagent.records.files import read_records, record_text
 from gisagent.settings import Settings
 from gisagent.util.files import DRAFTS, replace_file
 from gisagent.util.text import printable
 from gisagent.util.threads import SerialExecutor
 
+# In the state folder: the records of recorders and stress runs, and those of the daemon.
+RECORDER_FOLDER, DAEMON_FOLDER = "recordings", "daemon-jobs"
 # Records that wait for a disk that is slow or hung.
 MAX_UNWRITTEN = 1_000
 RETRY_SECONDS = 10
+_RECORDS = "gisagent-*.json"
 # Other users see a job through the daemon, which checks who asks.
-_FOLDER_MODE = 0o750
-# Ends the folders of the jobs that users named.
+_DAEMON_FOLDER_MODE = 0o750
+# The suffix of the daemon's folders for jobs that users named.
 _NAMED = ".named"
 
 
 def record_path(folder: Path, report: Report) -> Path:
-    """The name is for people: a record is told by what it holds, and kept apart by its run ID."""
+    """The name is for people. Programs go by the content, and the run ID keeps it unique."""
     job = report.job
     parts = [
         job.name if job.name != job.id else None,
@@ -44,33 +48,55 @@ def record_path(folder: Path, report: Report) -> Path:
 
 
 def write_record(folder: Path, report: Report) -> Path:
-    """Raises OSError, and then leaves the record as it was."""
+    """Write it now. Raises OSError, and then leaves the file as it was."""
+    _require_series(report)
     path = record_path(folder, report)
     folder.mkdir(parents=True, exist_ok=True)
     replace_file(path, record_text(report), durable=True)
     return path
 
 
-class Archive:
-    """Each job ID has a folder, so that finding a job reads no other's records."""
+def find_records(
+    settings: Settings, folder: Path | None, warn: Callable[[str], None], job_id: str | None = None
+) -> list[Report]:
+    """The records in our state folder, and in ``folder`` or else the working folder."""
+    state = glob.escape(str(settings.state_folder))
+    places = (
+        f"{state}/{RECORDER_FOLDER}",
+        f"{state}/{DAEMON_FOLDER}/*",
+        glob.escape(str(folder or ".")),
+    )
+    paths = [Path(path) for place in places for path in glob.glob(f"{place}/{_RECORDS}")]
+    records = read_records(paths, warn, job_id=job_id)
+    return [record for record in records if record.simulated == settings.simulated]
 
-    def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
-        self.folder = settings.state_folder / "daemon-jobs"
-        self._executor = SerialExecutor("job-records")
-        self._settings, self._warn = settings, warn
+
+class RecordStore:
+    """A folder of records. A thread writes them, so a hung file server stops no readings.
+
+    ``of_daemon``: nobody else writes there, and each job ID has a subfolder, so that finding a
+    job reads no other's records.
+    """
+
+    def __init__(
+        self, folder: Path, warn: Callable[[str], None], *, of_daemon: bool = False
+    ) -> None:
+        self.folder, self._warn, self._of_daemon = folder, warn, of_daemon
+        self._executor = SerialExecutor("gisagent-records")
         self._lock = threading.Lock()
         self._unwritten: dict[str, Report] = {}
         self._files: dict[str, str] = {}
-        # When each record was written, by its path within the folder, oldest first.
+        # When each record was written, oldest first.
         self._written: OrderedDict[str, float] = OrderedDict()
         self._named: OrderedDict[str, None] = OrderedDict()
+        self._retention: Settings | None = None
         self._flush: Future[None] | None = None
         self._tidied = time.monotonic()
         self._failing = False
-        self._executor.submit(self._take_stock)
 
     def keep(self, report: Report) -> None:
         """Write it soon, in place of its recording's last checkpoint."""
+        _require_series(report)
         with self._lock:
             self._unwritten[report.run_ids[0]] = report
             if len(self._unwritten) > MAX_UNWRITTEN:
@@ -78,50 +104,62 @@ class Archive:
                 self._fail(f"over {MAX_UNWRITTEN:,} wait for the disk, so the oldest are dropped")
             self._flush_soon()
 
-    def amend(self, job_id: str, run_id: str, change: Callable[[Report], Report]) -> None:
-        """Replace a stored record with a changed one, soon."""
-
-        def mark() -> None:
-            for report in self.records(job_id):
-                if report.run_ids == (run_id,):
-                    self.keep(change(report))
-
-        self._executor.submit(mark)
-
     def keep_file(self, name: str, text: str) -> None:
         with self._lock:
             self._files[name] = text
             self._flush_soon()
 
+    def apply_retention(self, settings: Settings) -> None:
+        """From now on, delete the records that are too old or too many."""
+        self._retention = settings
+        self._executor.submit(self._scan)
+
     def tidy(self) -> None:
-        """Now and then, retry what failed and remove what is too old."""
+        """Now and then, retry what failed and delete what has expired."""
         now = time.monotonic()
-        if now - self._tidied > min(RETRY_SECONDS, self._settings.job_retention):
+        expiry = self._retention.job_retention if self._retention else RETRY_SECONDS
+        if now - self._tidied > min(RETRY_SECONDS, expiry):
             self._tidied = now
             with self._lock:
                 self._flush_soon()
 
     def flush(self, seconds: float) -> None:
-        """Write what waits, also what failed before."""
+        """Write what waits, also what failed before. Waits ``seconds`` at most."""
         with self._lock:
             self._flush_soon()
         self._executor.drain(seconds)
+        if self._executor.busy:
+            self._fail("the file system does not answer")
+
+    def close(self) -> None:
+        """End the thread, after the writes that have begun."""
+        self._executor.close()
 
     def records(self, job_id: str) -> list[Report]:
-        """From any thread but the loop's: it reads the disk."""
+        """One job's records, with their series. It reads the disk, so it may block."""
         with self._lock:
             waiting = [report for report in self._unwritten.values() if report.job.id == job_id]
         folders = (self.folder / (_folder_name(job_id) + ending) for ending in ("", _NAMED))
-        stored = read_records([f for f in folders if f.is_dir()], self._warn, job_id=job_id)
+        existing = [folder for folder in folders if folder.is_dir()]
+        stored = read_records(existing, self._warn, job_id=job_id, series=True)
         return list({report.run_ids: report for report in (*stored, *waiting)}.values())
 
     def latest(self, count: int) -> list[Report]:
-        """The records last written, like `records`."""
+        """The records last written, without their series. It may block."""
         with self._lock:
             waiting, names = list(self._unwritten.values()), list(self._written)[-count:]
-        # One may be pruned meanwhile, which is worth no warning.
+        # One may be deleted meanwhile, which is worth no warning.
         stored = read_records([self.folder / name for name in names], lambda _: None)
         return list({report.run_ids: report for report in (*stored, *waiting)}.values())[-count:]
+
+    def unfinished(self, seconds: float) -> list[Report]:
+        """The incomplete ones among the records written within ``seconds`` of the last write.
+
+        Those are what a daemon was recording when it stopped. It blocks.
+        """
+        found = self._on_disk()[-2 * MAX_UNWRITTEN :]
+        paths = [self.folder / name for written, name in found if written >= found[-1][0] - seconds]
+        return [r for r in read_records(paths, lambda _: None, series=True) if not r.job.complete]
 
     def _flush_soon(self) -> None:
         if self._flush is None:
@@ -134,8 +172,8 @@ class Archive:
         # First, because it may be what frees a full disk.
         self._prune()
         try:
-            if files or run_ids:
-                self.folder.mkdir(_FOLDER_MODE, parents=True, exist_ok=True)
+            if self._of_daemon and (files or run_ids):
+                self.folder.mkdir(_DAEMON_FOLDER_MODE, parents=True, exist_ok=True)
             for name, text in files.items():
                 replace_file(self.folder / name, text)
                 with self._lock:
@@ -146,34 +184,47 @@ class Archive:
                     self._write(report)
             self._failing = False
         except OSError as error:
-            self._fail(error.strerror or str(error))
+            in_the_way = isinstance(error, FileExistsError)
+            self._fail("it is a file" if in_the_way else error.strerror or str(error))
         self._prune()
 
     def _write(self, report: Report) -> None:
-        ending = _NAMED if report.job.labels.get("owner") == "named" else ""
-        path = write_record(self.folder / (_folder_name(report.job.id) + ending), report)
-        name, run_id = f"{path.parent.name}/{path.name}", report.run_ids[0]
-        # A name that is learnt late changes the file's name too.
-        for earlier in path.parent.glob(f"*-{run_id}.json"):
+        folder, run_id = self.folder, report.run_ids[0]
+        if self._of_daemon:
+            ending = _NAMED if report.job.labels.get("owner") == "named" else ""
+            folder /= _folder_name(report.job.id) + ending
+        path = write_record(folder, report)
+        # The daemon may learn a job's name late, which changes the file's name too.
+        for earlier in folder.glob(f"*-{run_id}.json") if self._of_daemon else ():
             if earlier != path:
-                self._remove(f"{path.parent.name}/{earlier.name}")
+                self._delete(self._name(earlier))
         with self._lock:
-            self._note(name, time.time())
+            self._note(self._name(path), time.time())
             if self._unwritten.get(run_id) is report:
                 del self._unwritten[run_id]
 
-    def _take_stock(self) -> None:
-        # A killed daemon's. One would keep its job's folder from ever being removed.
-        for path in (*self.folder.glob(DRAFTS), *self.folder.glob(f"*/{DRAFTS}")):
-            if not path.parent.is_symlink():
-                self._remove(str(path.relative_to(self.folder)))
+    def _name(self, path: Path) -> str:
+        return str(path.relative_to(self.folder))
+
+    def _on_disk(self) -> list[tuple[float, str]]:
+        """When each record was written, and its name. Oldest first."""
         found = []
-        for path in self.folder.glob("*/gisagent-*.json"):
-            with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
+            for path in self.folder.glob(f"*/{_RECORDS}" if self._of_daemon else _RECORDS):
+                with contextlib.suppress(OSError):
+                    if path.parent == self.folder or not path.parent.is_symlink():
+                        found.append((path.lstat().st_mtime, self._name(path)))
+        return sorted(found)
+
+    def _scan(self) -> None:
+        # A killed daemon's temporary file would keep its job's folder from ever being deleted.
+        for pattern in (DRAFTS, f"*/{DRAFTS}") if self._of_daemon else ():
+            for path in list(self.folder.glob(pattern)):
                 if not path.parent.is_symlink():
-                    found.append((path.lstat().st_mtime, f"{path.parent.name}/{path.name}"))
+                    self._delete(self._name(path))
+        found = self._on_disk()
         with self._lock:
-            for written, name in sorted(found):
+            for written, name in found:
                 self._note(name, written)
         self._prune()
 
@@ -185,32 +236,48 @@ class Archive:
             self._named.move_to_end(name)
 
     def _prune(self) -> None:
-        oldest_kept = time.time() - self._settings.job_retention
-        while self._written:
+        while self._retention and self._written:
             name, written = next(iter(self._written.items()))
-            if written >= oldest_kept:
-                if len(self._written) <= self._settings.max_job_records:
+            if written >= time.time() - self._retention.job_retention:
+                if len(self._written) <= self._retention.max_job_records:
                     return
                 # Any user can name jobs without end, and must not push out the scheduler's.
                 if 2 * len(self._named) > len(self._written):
                     name = next(iter(self._named))
-            self._remove(name)
+            self._delete(name)
 
-    def _remove(self, name: str) -> None:
+    def _delete(self, name: str) -> None:
         with self._lock:
             self._written.pop(name, None)
             self._named.pop(name, None)
         with contextlib.suppress(OSError):
             os.unlink(self.folder / name)
-            os.rmdir((self.folder / name).parent)
+            if "/" in name:
+                os.rmdir((self.folder / name).parent)
 
     def _fail(self, cause: str) -> None:
         if not self._failing:
+            ours = self.folder.name in (RECORDER_FOLDER, DAEMON_FOLDER)
             self._warn(
-                f"job records are not saved in {printable(str(self.folder))}: {cause}. "
-                "Free some space, or name another --state-dir."
+                f"cannot write the record in {printable(str(self.folder))}: {cause}. Check its "
+                f"space and permissions, or name another {'--state-dir' if ours else '--output'}."
             )
         self._failing = True
+
+
+def lacks_series(report: Report) -> bool:
+    """True if it was read or sent without its series, which writing it would lose for good."""
+
+    def had_one(gpu: GpuReport) -> bool:
+        plotted = gpu.temperature_celsius or gpu.utilization_ratio or gpu.sm_clock_hertz
+        return bool(plotted and gpu.coverage_ratio and gpu.seconds)
+
+    return any(gpu.series is None and had_one(gpu) for gpu in report.gpus)
+
+
+def _require_series(report: Report) -> None:
+    if lacks_series(report):
+        raise ValueError("a report without its series cannot be written as a record")
 
 
 def _folder_name(job_id: str) -> str:

@@ -1,26 +1,34 @@
 """What a stress run and a benchmark share: the node, the recording, signals and clean-up."""
 
 import contextlib
+import os
 import queue
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Literal
 
+from gisagent.jobs.identity import identify
+from gisagent.jobs.lifecycle import recording
 from gisagent.jobs.plan import Plan
-from gisagent.jobs.recorder import FIRST_ROUND_SECONDS, Recorder
+from gisagent.jobs.recorder import FIRST_ROUND_SECONDS
 from gisagent.jobs.selection import choose
-from gisagent.jobs.session import open_node
 from gisagent.mapping.select import require_driver
+from gisagent.mapping.selector import Selector
+from gisagent.model.gpu_map import Gpu
 from gisagent.model.report import Report
 from gisagent.model.report_results import Verdict
 from gisagent.model.snapshot import Snapshot
 from gisagent.node import control
 from gisagent.node.node import Node
+from gisagent.settings import Settings
 from gisagent.stress import targets, verdict
 from gisagent.stress.gpu_run import LONGEST_ROUND_SECONDS, GpuRun
 from gisagent.stress.process import find_python
-from gisagent.util.errors import GisagentError
+from gisagent.util.errors import GisagentError, UsageError
+from gisagent.util.text import quoted
 
 # Feedback and the temperature guard need readings this often, whatever --interval says.
 READING_SECONDS = 0.25
@@ -34,11 +42,29 @@ LAST_READING_SECONDS = RELEASE_SECONDS + 5
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+def plan_run(
+    kind: Literal["stress", "bench"],
+    settings: Settings,
+    selector: Selector,
+    folder: Path | None = None,
+    job_id: str | None = None,
+    group_name: str | None = None,
+) -> Plan:
+    """With no ``folder``, the record is kept in the state folder."""
+    job = identify(job_id, kind=kind)
+    plan = Plan(settings, job, selector, folder, kept=not folder, dcgm_group_name=group_name)
+    if folder:
+        _require_writable(folder)
+    return plan
+
+
 class Session:
     def __init__(
         self, plan: Plan, warn: Callable[[str], None], time_limit: float | None = None
     ) -> None:
-        self._plan, self._warn, self._time_limit = plan, warn, time_limit
+        fast = replace(plan.settings, interval=min(plan.settings.interval, READING_SECONDS))
+        self._plan = replace(plan, settings=fast, root_pid=os.getpid(), time_limit=time_limit)
+        self._warn = warn
         self._snapshots: queue.SimpleQueue[Snapshot] = queue.SimpleQueue()
         self._daemon_failed = False
         self.settings = plan.settings
@@ -48,19 +74,17 @@ class Session:
     @contextlib.contextmanager
     def open(self) -> Iterator["Session"]:
         """Whatever ends the block, no worker and no DCGM object outlives it."""
-        fast = replace(self.settings, interval=min(self.settings.interval, READING_SECONDS))
-        with self._noting_signals(), open_node(replace(self._plan, settings=fast)) as node:
-            self.recorder = self._prepare(node)
-            self._concluded = False
+        recorded = recording(
+            self._plan, self._warn, choose=self._prepare, on_snapshot=self._snapshots.put
+        )
+        with self._noting_signals(), recorded as self.recorder:
             try:
-                self.recorder.start()
                 self._ticked = time.monotonic()
                 yield self
             finally:
                 for gpu_run in self.gpu_runs:
                     gpu_run.end()
-                if not self._concluded:
-                    self.recorder.stop(complete=False)
+                self.recorder.stop(complete=False)
                 self._await_release()
 
     def tick(self) -> tuple[float, list[Snapshot]]:
@@ -88,7 +112,6 @@ class Session:
 
     def conclude(self, outcomes: Sequence[verdict.Outcome]) -> Report:
         """Judge the run and write its record. This waits for no worker."""
-        self._concluded = True
         return self.recorder.stop(
             signal=self.signal, judge=lambda report: verdict.judge(report, outcomes, self.settings)
         )
@@ -114,8 +137,8 @@ class Session:
         for worker in workers:
             worker.wait(max(0.0, deadline - time.monotonic()))
 
-    def _prepare(self, node: Node) -> Recorder:
-        plan, gpu_map = self._plan, node.map()
+    def _prepare(self, node: Node, plan: Plan) -> tuple[Gpu, ...]:
+        gpu_map = node.map()
         node.require_named_engine()
         named = bool(plan.selector)
         selected = choose(node, plan.selector)
@@ -134,16 +157,7 @@ class Session:
             self.gpu_runs.append(gpu_run)
             for reason in (target.skipped or Verdict("pass")).reasons + target.warnings:
                 self._warn(f"{targets.label(gpu_run.gpu)}: {reason.message}. {reason.next_step}")
-        return Recorder(
-            node,
-            plan.job,
-            gpus,
-            folder=plan.folder,
-            warn=self._warn,
-            on_snapshot=self._snapshots.put,
-            dcgm_group_name=plan.dcgm_group_name,
-            time_limit=self._time_limit,
-        )
+        return tuple(gpus)
 
     @contextlib.contextmanager
     def _noting_signals(self) -> Iterator[None]:
@@ -161,3 +175,14 @@ class Session:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+
+def _require_writable(folder: Path) -> None:
+    """Better refused now than after hours of load."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        cause = None if os.access(folder, os.W_OK | os.X_OK) else "Permission denied"
+    except OSError as error:
+        cause = error.strerror
+    if cause:
+        raise UsageError(f"--output: cannot write in {quoted(folder)}: {cause}. Name a folder.")

@@ -1,15 +1,16 @@
-"""The control socket's job operations: what they take, and who may ask for them."""
+"""The control socket's job operations: who may ask for them, and which job they mean."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from gisagent.jobs.identity import parse_job_id
+from gisagent.jobs.requests import JobRequest, Start, Stop
 from gisagent.model.gpu_map import Gpu, GpuMap
-from gisagent.model.job_info import JobInfo
 from gisagent.node.control import Peer
 from gisagent.owners.devices import slurm_allocation
 from gisagent.owners.owner import Owner
+from gisagent.tracking.lifetimes import UntilTheEpilog
 from gisagent.tracking.running_job import RunningJob
 from gisagent.util.errors import UnavailableError, UsageError
 from gisagent.util.text import quoted
@@ -19,51 +20,22 @@ MAX_JOBS_PER_USER = 100
 MAX_EPILOGS = 1_000
 
 
-@dataclass(frozen=True)
-class Request:
-    id: str = ""
-    # From a Slurm prolog or epilog, for the job's user.
-    hook: bool = False
-    # When the hook's process began, in the kernel's ticks since boot.
-    launched: int | None = None
-
-
-@dataclass(frozen=True)
-class Start(Request):
-    job: JobInfo | None = None
-    uuids: tuple[str, ...] | None = None
-    # A prolog's CUDA_VISIBLE_DEVICES and SLURM_JOB_GPUS, in place of uuids.
-    visible: str | None = None
-    indices: tuple[int, ...] | None = None
-    uid: int | None = None
-    sluid: str | None = None
-    # The PID whose end ends the job.
-    anchor: int | None = None
-    dcgm_group: bool = False
-    dcgm_group_name: str | None = None
-
-    def gpus(self, gpu_map: GpuMap, numbering: str | None) -> tuple[Gpu, ...]:
-        if self.uuids is None:
-            return slurm_allocation(gpu_map, self.visible or "", self.indices or (), numbering)
-        gpus = {gpu.uuid: gpu for gpu in gpu_map.devices()}
-        for uuid in self.uuids:
-            if uuid not in gpus:
-                raise UnavailableError(
-                    f"the daemon sees no GPU {quoted(uuid)}. Use `gisagent job run` instead."
-                )
-        return tuple(gpus[uuid] for uuid in dict.fromkeys(self.uuids))
-
-
-@dataclass(frozen=True)
-class Stop(Request):
-    exit_code: int | None = None
-    signal: int | None = None
+def requested_gpus(start: Start, gpu_map: GpuMap, numbering: str | None) -> tuple[Gpu, ...]:
+    if start.uuids is None:
+        return slurm_allocation(gpu_map, start.visible or "", start.indices or (), numbering)
+    gpus = {gpu.uuid: gpu for gpu in gpu_map.devices()}
+    for uuid in start.uuids:
+        if uuid not in gpus:
+            raise UnavailableError(
+                f"the daemon sees no GPU {quoted(uuid)}. Use `gisagent job run` instead."
+            )
+    return tuple(gpus[uuid] for uuid in dict.fromkeys(start.uuids))
 
 
 class Epilogs:
     """A slow prolog goes on in the background, and its job's epilog may reach us first.
 
-    The restart count cannot tell it from a requeued job's prolog: the epilog has the new count.
+    The restart count does not distinguish it from a requeued job's: the epilog has the new count.
     """
 
     def __init__(self) -> None:
@@ -84,7 +56,7 @@ class Epilogs:
             )
 
 
-R = TypeVar("R", bound=Request)
+R = TypeVar("R", bound=JobRequest)
 
 
 def parse_request(kind: type[R], arguments: dict[str, Any], peer: Peer) -> R:
@@ -97,8 +69,8 @@ def parse_request(kind: type[R], arguments: dict[str, Any], peer: Peer) -> R:
     return replace(request, id=parse_job_id(request.id))
 
 
-def require_room(jobs: Iterable[RunningJob], uid: int) -> None:
-    if sum(job.owner.uid == uid for job in jobs) >= MAX_JOBS_PER_USER:
+def require_room(owners: Iterable[Owner], uid: int) -> None:
+    if sum(owner.uid == uid for owner in owners) >= MAX_JOBS_PER_USER:
         raise UnavailableError(
             f"you have {MAX_JOBS_PER_USER} jobs recording already. Stop some: `gisagent job list`."
         )
@@ -106,19 +78,20 @@ def require_room(jobs: Iterable[RunningJob], uid: int) -> None:
 
 def job_of_epilog(job: RunningJob | None, epilog: Stop) -> RunningJob | None:
     """A slow epilog must not end the requeued attempt whose prolog has overtaken it."""
-    began = job and job.prolog_launched
+    began = job.lifetime.launched if job and isinstance(job.lifetime, UntilTheEpilog) else None
     return None if began and epilog.launched and epilog.launched < began else job
 
 
-def job_to_stop(jobs: Iterable[RunningJob], asked: Owner, peer: Peer) -> RunningJob | None:
+def owner_to_stop(owners: Iterable[Owner], asked: Owner, peer: Peer) -> Owner | None:
     """The caller's own job of that name. Root and the daemon's user may stop anyone's."""
-    named = [job for job in jobs if job.owner.kind == "named" and job.owner.id == asked.id]
-    own = [job for job in named if job.owner.uid == peer.uid]
+    named = [owner for owner in owners if owner.kind == "named" and owner.id == asked.id]
+    own = [owner for owner in named if owner.uid == peer.uid]
     if named and not own and not peer.privileged:
         raise UnavailableError(f"job {quoted(asked.id)} is another user's. Only they may stop it.")
-    exact = [job for job in own if job.owner == asked]
+    if asked in own:
+        return asked
     # From inside one Slurm job, a name never means that of another.
-    candidates = exact or [job for job in own or named if None in (asked.within, job.owner.within)]
+    candidates = [owner for owner in own or named if None in (asked.within, owner.within)]
     if len(candidates) > 1:
         raise UsageError(
             f"several jobs are named {quoted(asked.id)}. Stop it where it was started."

@@ -53,7 +53,7 @@ class Finder:
     def name_pods(self, uses: Mapping[str, Use], known: Mapping[int, Process]) -> set[int]:
         """Join the pod UIDs of the processes' cgroups to the pods' names.
 
-        Returns the PIDs that cannot be told: each may be of the pod that holds its GPU, or not.
+        Returns the PIDs that cannot be attributed: each may be of its GPU's pod, or not.
         """
         uids = {pid: uid for pid, process in known.items() if (uid := process.cgroup.pod_uid)}
         current = set(uids.values())
@@ -66,11 +66,13 @@ class Finder:
             return set()
         granted = (uses[uuid] for given in self.pods.values() for uuid in given)
         doubtful = {uids.get(p.pid) for use in granted for p in use.processes or ()} - named.keys()
-        untold = {p for p, uid in uids.items() if uid in doubtful and not known[p].cgroup.slurm}
-        if untold and not self._warned_of_logs:
+        unattributed = {
+            p for p, uid in uids.items() if uid in doubtful and not known[p].cgroup.slurm
+        }
+        if unattributed and not self._warned_of_logs:
             self._warned_of_logs = True
             self._warn(f"pods' processes cannot be told apart. Mount {POD_LOGS}, read-only.")
-        return untold
+        return unattributed
 
     def owner(self, process: Process) -> Owner | None:
         """Slurm comes first, because it can run inside a pod."""
@@ -89,7 +91,7 @@ class Finder:
         return None
 
     def describe(self, owner: Owner, process: Process | None) -> JobInfo:
-        """A job that no hook told of."""
+        """A job that no hook announced."""
         if owner.kind == "pod":
             # A pod's uid is its image's, and names no user of this node.
             namespace, found, pod = owner.id.partition("/")

@@ -51,7 +51,7 @@ class ProcessRows:
         kept = heapq.nlargest(most, listed, key=lambda key: listed[key].memory_bytes or 0)
         seen: defaultdict[int, set[str]] = defaultdict(set)
         for (pid, uuid), listing in listed.items():
-            # On a MIG card itself stand the processes whose slice cannot be told.
+            # On a MIG card itself stand the processes whose slice is unknown.
             if listing.compute and pid in known and not uses[uuid].gpu.mig_enabled:
                 seen[pid].add(uuid)
         questions = {
@@ -71,7 +71,7 @@ class ProcessRows:
                     uuid,
                     process.name if process else None,
                     self._user(process.uid) if process else None,
-                    job.series_id if job else None,
+                    job.series.id if job else None,
                     index,
                     "unknown" if index is None else view.basis,
                     listing.memory_bytes,

@@ -6,31 +6,31 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
-from itertools import cycle
 
-from gisagent.insight.explain import explain, job_reports
+from gisagent.insight.explain import job_reports
+from gisagent.jobs.requests import Stop
 from gisagent.model.gpu_map import GpuMap
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import DcgmFigures, Report
+from gisagent.model.snapshot import Snapshot
+from gisagent.node import mailbox
+from gisagent.node.control import Peer
 from gisagent.node.node import Node
 from gisagent.owners.owner import Owner
-from gisagent.owners.process import read_process
-from gisagent.records.store import Archive
+from gisagent.records.store import DAEMON_FOLDER, RecordStore
+from gisagent.tracking.checkpoints import CheckpointSchedule
 from gisagent.tracking.groups import Groups
-from gisagent.tracking.running_job import RunningJob
-from gisagent.tracking.saved import FILE_NAME, Handover, read_saved, saved_text
+from gisagent.tracking.lifetimes import Lifetime, UntilStopped
+from gisagent.tracking.restart import Predecessor
+from gisagent.tracking.running_job import CONTINUES, RunningJob
+from gisagent.tracking.saved import FILE_NAME, saved_text
 from gisagent.tracking.view import JobRow
 from gisagent.util.text import quoted
 
-CHECKPOINT_SECONDS = 8
-# A crash costs a record 10 s at most, and the write needs some of them.
-LONGEST_GAP_SECONDS = 9.5
 # However fast jobs come and go, a scrape stays small.
 MAX_ENDED_ROWS = 500
 MAX_LISTED = 100
 CLOSE_SECONDS = 10
-# The longest stop of the daemon that leaves a job's report complete.
-HANDOVER_SECONDS = 300
 
 
 class JobRegistry:
@@ -39,51 +39,58 @@ class JobRegistry:
     def __init__(self, node: Node, warn: Callable[[str], None]) -> None:
         self.lock = threading.RLock()
         self.running: dict[Owner, RunningJob] = {}
-        self.archive = Archive(node.settings, warn)
+        self.store = RecordStore(node.settings.state_folder / DAEMON_FOLDER, warn, of_daemon=True)
         self.groups = Groups(node, warn)
         self._node, self._settings = node, node.settings
         self._ended: OrderedDict[Owner, tuple[float, JobRow]] = OrderedDict()
         self._boot = node.machine.boot_id() or ""
-        saved = read_saved(self.archive.folder, self._boot, warn)
-        self._saved = saved.jobs
-        self._handovers = {handover.owner: handover for handover in saved.handovers}
+        self._predecessor = Predecessor(node, self.store, warn)
+        self.store.apply_retention(node.settings)
+        self._checkpoints = CheckpointSchedule(node.settings.interval)
         # Until this daemon has seen a GPU, the earlier one's file is left as it is.
-        self._restoring = bool(saved.jobs or saved.handovers)
+        self._restoring = self._predecessor.left_a_list
         self._must_save = False
-        # Jobs that begin together, as after a restart, must not all be written in one round ever
-        # after: a scrape would wait for them.
-        self._turns = cycle(range(CHECKPOINT_SECONDS, 0, -1))
+        if not self._restoring:
+            self._predecessor.read_mail()
 
     def restore(self, gpu_map: GpuMap) -> None:
         """Carry on with the earlier daemon's jobs, once there is a map to find their GPUs on."""
         if not self._restoring or not gpu_map:
             return
+        # First all that can fail, so that the next round can try again.
+        lifetimes = [saved.lifetime(self._node.machine) for saved in self._predecessor.jobs]
         self._restoring, self._must_save = False, True
-        for saved in self._saved:
-            anchor = saved.anchor and read_process(self._node.machine, saved.anchor[0])
-            if saved.anchor != (anchor and (anchor.pid, anchor.started)):
+        self._predecessor.read_mail()
+        for saved, lifetime in zip(self._predecessor.jobs, lifetimes, strict=True):
+            stop = self._predecessor.stops.get(saved.owner)
+            if lifetime is None and stop is None:
                 continue
-            killed = saved.owner not in self._handovers
-            job = self.begin(saved.owner, saved.info)
+            # Of a job that is in doubt, a long absence must not be billed to it.
+            certain = stop is not None or (lifetime is not None and not lifetime.in_doubt)
+            job = self.begin(saved.owner, saved.info, lifetime or UntilStopped(None), certain)
             job.hold(filter(None, map(gpu_map.find, saved.uuids)))
-            job.started_by_request, job.start, job.anchor = True, saved.start, anchor or None
-            job.nested, job.cgroup = saved.nested, saved.cgroup
+            job.series.id, job.series.start = saved.series_id or job.series.id, saved.start
+            job.nested, job.group_name = saved.nested, saved.group_name
             job.wants_group |= saved.wants_group
-            job.group_name, job.series_id = saved.group_name, saved.series_id or job.series_id
-            job.restored = True
-            job.in_doubt_since = time.monotonic() if saved.owner.kind == "slurm" else None
-            if killed:
-                job.recording.note("The daemon restarted during this job, and missed a part of it.")
+            if stop:
+                self._end_in_absence(job, stop, gpu_map)
 
-    def begin(self, owner: Owner, info: JobInfo) -> RunningJob:
-        job = RunningJob(owner, info, self._settings)
-        job.wants_group = self._settings.dcgm_group
+    def stop_unrestored(self, stop: Stop, peer: Peer) -> None:
+        """The job may be one of the earlier daemon's, which we take up once a GPU answers."""
+        if self._restoring:
+            self._predecessor.add_stop(replace(stop, monotonic=time.monotonic()), peer)
+
+    def begin(
+        self, owner: Owner, info: JobInfo, lifetime: Lifetime, ran_throughout: bool | None = None
+    ) -> RunningJob:
+        """``ran_throughout``: see `Predecessor.hand_over`. None for a job that begins only now."""
+        job = RunningJob(owner, info, lifetime, self._node)
         if earlier := self._ended.pop(owner, None):
-            job.carry_on(earlier[1])
-        elif handover := self._handovers.pop(owner, None):
-            self._take_over(job, handover)
+            job.series.carry_on(earlier[1])
         elif owner.kind == "named" and any(row.job_id == owner.id for row in self.rows()):
-            job.series_id = _qualified(owner)
+            job.series.id = _qualified(owner)
+        if ran_throughout is not None:
+            self._predecessor.hand_over(job, ran_throughout=ran_throughout)
         self.running[owner] = job
         return job
 
@@ -98,14 +105,14 @@ class JobRegistry:
         """The future is done when DCGM's figures are in the record too."""
         del self.running[job.owner]
         job.ended = True
-        self._must_save |= job.started_by_request
+        self._must_save |= job.lifetime.requested
         self._ended[job.owner] = time.monotonic(), job.row()
 
         def keep(dcgm: Mapping[str, DcgmFigures] | None = None) -> Report:
             report = job.recording.report(
                 complete=complete, exit_code=exit_code, signal=signal, dcgm=dcgm
             )
-            self.archive.keep(report)
+            self.store.keep(report)
             return report
 
         keep()
@@ -118,18 +125,18 @@ class JobRegistry:
         """After each change: write what is due, and forget what has expired."""
         now = time.monotonic()
         for job in self.running.values():
-            if job.recorded:
-                self._checkpoint_if_due(job, now)
+            if job.series.gpus and self._checkpoints.is_due(job, now):
+                self.store.keep(job.recording.report())
         if self._must_save and not self._restoring:
             self._must_save = False
             text = saved_text(self.running.values(), self._boot)
-            self.archive.keep_file(FILE_NAME, text)
+            self.store.keep_file(FILE_NAME, text)
         expired = now - self._settings.job_series_expiry
         while self._ended and (
             len(self._ended) > MAX_ENDED_ROWS or next(iter(self._ended.values()))[0] <= expired
         ):
             self._ended.popitem(last=False)
-        self.archive.tidy()
+        self.store.tidy()
 
     def rows(self) -> tuple[JobRow, ...]:
         """A user may name a job as they like, but it never takes another's series."""
@@ -145,7 +152,7 @@ class JobRegistry:
                     row = replace(row, job_id=_qualified(owner))
                     # For good: a counter that went back to its first name would count twice.
                     if owner in self.running:
-                        self.running[owner].series_id = row.job_id
+                        self.running[owner].series.id = row.job_id
                     else:
                         self._ended[owner] = self._ended[owner][0], row
                 by_id.setdefault(row.job_id, row)
@@ -153,7 +160,7 @@ class JobRegistry:
 
     def reports(self, job_id: str | None = None, uid: int | None = None) -> list[Report]:
         """Those of one ID or else the latest, of one user or else of all. Newest first."""
-        stored = self.archive.latest(MAX_LISTED) if job_id is None else self.archive.records(job_id)
+        stored = self.store.latest(MAX_LISTED) if job_id is None else self.store.records(job_id)
         records = {report.run_ids: report for report in stored}
         with self.lock:
             jobs = [job for job in self.running.values() if job_id in (None, job.owner.id)]
@@ -167,42 +174,34 @@ class JobRegistry:
         )
         return sorted(reports, key=lambda report: -(report.job.start_timestamp_seconds or 0))
 
+    def records_of(self, job: RunningJob) -> list[Report]:
+        """An ended job's record, after those that it continues. It reads the disk."""
+        stored = {record.run_ids[0]: record for record in self.store.records(job.owner.id)}
+        # Retention may have taken it already.
+        records = [stored.pop(job.recording.run_id, None) or job.recording.report(complete=True)]
+        while earlier := stored.pop(records[0].job.labels.get(CONTINUES, ""), None):
+            records.insert(0, earlier)
+        return records
+
     def close(self) -> None:
         if not self._restoring and (self.running or self._must_save):
             text = saved_text(self.running.values(), self._boot, last=True)
-            self.archive.keep_file(FILE_NAME, text)
+            self.store.keep_file(FILE_NAME, text)
+        if not self._restoring and not any(j.lifetime.requested for j in self.running.values()):
+            mailbox.remove(self._settings)
         for job in list(self.running.values()):
             self.end(job, complete=False)
         self.groups.executor.drain(CLOSE_SECONDS)
-        self.archive.flush(CLOSE_SECONDS)
+        self.store.flush(CLOSE_SECONDS)
+        self.store.close()
 
-    def _checkpoint_if_due(self, job: RunningJob, now: float) -> None:
-        # With a long interval, the round after this one would be too late.
-        patience = max(LONGEST_GAP_SECONDS - self._settings.interval, CHECKPOINT_SECONDS / 2)
-        if job.checkpoint_due is None:
-            job.checkpoint_due = now + next(self._turns)
-        elif now >= job.checkpoint_due:
-            # It keeps its turn however late this is, or the jobs would drift into one round.
-            missed = (now - job.checkpoint_due) // CHECKPOINT_SECONDS
-            job.checkpoint_due += (missed + 1) * CHECKPOINT_SECONDS
-        elif now - job.checkpointed < patience:
-            return
-        job.checkpointed = now
-        self.archive.keep(job.recording.report())
-
-    def _take_over(self, job: RunningJob, handover: Handover) -> None:
-        job.carry_on(handover.row)
-        missed = abs(time.time() - handover.time)
-        job.recording.note(
-            f"The daemon restarted during this job. The totals leave out {missed:,.0f} s."
-        )
-        if missed <= HANDOVER_SECONDS:
-            self.archive.amend(job.owner.id, handover.run_id, _completed)
-
-
-def _completed(record: Report) -> Report:
-    """Another recording carries on from this one, and will say how the job ended."""
-    return explain(replace(record, job=replace(record.job, complete=True)))
+    def _end_in_absence(self, job: RunningJob, stop: Stop, gpu_map: GpuMap) -> None:
+        """`job stop` came while no daemon ran. The record ends then, with no closing reading."""
+        now = time.monotonic()
+        ago = max(now - (stop.monotonic or now), 0)
+        job.recording.add(Snapshot(time.time() - ago, now - ago, gpu_map, {}), {})
+        job.recording.note("The job was stopped while the daemon was not running.")
+        self.end(job, exit_code=stop.exit_code, signal=stop.signal)
 
 
 def _our_part(record: Report) -> Report:

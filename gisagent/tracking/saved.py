@@ -13,6 +13,9 @@ from pathlib import Path
 from gisagent.model.job_info import JobInfo
 from gisagent.owners.cgroup import SlurmCgroup
 from gisagent.owners.owner import Owner
+from gisagent.owners.process import read_process
+from gisagent.sources.machine import Machine
+from gisagent.tracking.lifetimes import Lifetime, Presence, UntilStopped, UntilTheEpilog
 from gisagent.tracking.running_job import RunningJob
 from gisagent.tracking.view import JobRow
 from gisagent.util.errors import UsageError
@@ -30,13 +33,22 @@ class SavedJob:
     info: JobInfo
     uuids: tuple[str, ...]
     start: float
-    # Its PID and start time.
+    # The PID and start time of its owner process.
     anchor: tuple[int, int] | None = None
     nested: bool = False
     cgroup: SlurmCgroup | None = None
     wants_group: bool = False
     group_name: str | None = None
     series_id: str | None = None
+
+    def lifetime(self, machine: Machine) -> Lifetime | None:
+        """None if the job has ended meanwhile."""
+        if self.owner.kind == "slurm":
+            lifetime = UntilTheEpilog(self.cgroup, restored=True)
+            return None if lifetime.is_over(machine, Presence()) else lifetime
+        process = read_process(machine, self.anchor[0]) if self.anchor else None
+        lives = self.anchor == (process and (process.pid, process.started))
+        return UntilStopped(process) if lives else None
 
 
 @dataclass(frozen=True)
@@ -64,21 +76,26 @@ def saved_text(jobs: Collection[RunningJob], boot: str, *, last: bool = False) -
             job.owner,
             job.recording.job,
             tuple(job.allocated),
-            job.start,
-            (job.anchor.pid, job.anchor.started) if job.anchor else None,
+            job.series.start,
+            _owner_process(job),
             job.nested,
-            job.cgroup,
+            job.lifetime.cgroup,
             job.wants_group,
             job.group_name,
-            job.series_id,
+            job.series.id,
         )
         for job in jobs
-        if job.started_by_request
+        if job.lifetime.requested
     )
     handovers = tuple(
         Handover(job.owner, job.recording.run_id, time.time(), job.row()) for job in jobs if last
     )
     return json.dumps(encode(Saved(1, boot, saved, handovers)))
+
+
+def _owner_process(job: RunningJob) -> tuple[int, int] | None:
+    process = job.lifetime.owner_process if isinstance(job.lifetime, UntilStopped) else None
+    return (process.pid, process.started) if process else None
 
 
 def read_saved(folder: Path, boot: str, warn: Callable[[str], None]) -> Saved:

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from gisagent.jobs.requests import Show, Start, Stop
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import Report
@@ -13,17 +14,19 @@ from gisagent.model.snapshot import Snapshot
 from gisagent.node.control import Peer
 from gisagent.node.node import Node
 from gisagent.owners.owner import Owner
-from gisagent.owners.process import read_process, same_pid_namespace
+from gisagent.owners.process import Process, read_process, same_pid_namespace
 from gisagent.settings import Settings
 from gisagent.tracking import control
+from gisagent.tracking.attribution import Attributor
 from gisagent.tracking.finder import Finder
+from gisagent.tracking.lifetimes import Lifetime, UntilStopped, UntilTheEpilog
 from gisagent.tracking.registry import MAX_LISTED, JobRegistry
-from gisagent.tracking.round import Rounds
 from gisagent.tracking.running_job import RunningJob
 from gisagent.tracking.view import JobsView
 from gisagent.util.errors import UnavailableError, UsageError
 from gisagent.util.text import quoted
 from gisagent.util.threads import finishes, in_background
+from gisagent.util.typed_json import encode
 
 if TYPE_CHECKING:
     from gisagent.tracking.processes import ProcessRows
@@ -52,7 +55,7 @@ class JobTracker:
         self._warned_of_hooks = False
         self._registry = JobRegistry(node, warn)
         self._finder = Finder(settings, node.machine, warn)
-        self._rounds = Rounds(node.machine, self._registry, self._finder)
+        self._attributor = Attributor(node.machine, self._registry, self._finder)
         self._epilogs = control.Epilogs()
         self._map = GpuMap()
         self._busy: set[str] = set()
@@ -72,7 +75,7 @@ class JobTracker:
         self._map = snapshot.map
         with self._registry.lock:
             self._registry.restore(snapshot.map)
-            result = self._rounds.apply(snapshot)
+            result = self._attributor.apply(snapshot)
         if not self._swept and self._node.dcgm.connected:
             self._swept = True
             self._registry.groups.sweep()
@@ -90,11 +93,11 @@ class JobTracker:
         """The reply, or a future of it where it needs the disk or DCGM."""
         uid = None if peer.privileged else peer.uid
         if op == "job_start":
-            return self._start(control.parse_request(control.Start, arguments, peer), peer)
+            return self._start(control.parse_request(Start, arguments, peer), peer)
         if op == "job_stop":
-            return self._stop(control.parse_request(control.Stop, arguments, peer), peer)
+            return self._stop(control.parse_request(Stop, arguments, peer), peer)
         if op == "job_show":
-            job_id = control.parse_request(control.Request, arguments, peer).id
+            job_id = control.parse_request(Show, arguments, peer).id
             return in_background(lambda: _json(self._report(job_id, uid, peer.uid)))
         if op == "job_list":
             return in_background(
@@ -131,7 +134,7 @@ class JobTracker:
 
         return min(self._registry.reports(job_id, uid), key=rank, default=None)
 
-    def _start(self, request: control.Start, peer: Peer) -> object:
+    def _start(self, request: Start, peer: Peer) -> object:
         if request.hook:
             self._epilogs.refuse_overtaken(request)
         gpus = self._gpus(request)
@@ -143,14 +146,19 @@ class JobTracker:
             if job and request.hook and job.recording.job.restart != info.restart:
                 # It was requeued, and we missed its epilog.
                 self._registry.end(job, complete=False)
-            elif job and job.started_by_request:
+                job = None
+            elif job and job.lifetime.requested:
                 return {"started": False}
-            if not request.hook:
-                control.require_room(self._registry.running.values(), peer.uid)
-            job = self._registry.running.get(owner) or self._registry.begin(owner, info)
+            lifetime: Lifetime
+            if request.hook:
+                lifetime = UntilTheEpilog(job.lifetime.cgroup if job else None, request.launched)
+            else:
+                control.require_room(self._registry.running, peer.uid)
+                lifetime = UntilStopped(self._owner_process(request, peer))
+            job = job or self._registry.begin(owner, info, lifetime)
+            job.lifetime = lifetime
             job.describe(replace(info, name=info.name or job.recording.job.name))
             job.hold(gpus)
-            job.started_by_request, job.prolog_launched = True, request.launched
             job.wants_group |= request.dcgm_group
             job.group_name = request.dcgm_group_name
             self._place(job, request, peer)
@@ -161,9 +169,9 @@ class JobTracker:
         self._read_now(hook=request.hook)
         return _after(None if request.hook else grouped, lambda: {"started": True})
 
-    def _gpus(self, request: control.Start) -> tuple[Gpu, ...]:
+    def _gpus(self, request: Start) -> tuple[Gpu, ...]:
         try:
-            gpus = request.gpus(self._map, self._settings.slurm_numbering)
+            gpus = control.requested_gpus(request, self._map, self._settings.slurm_numbering)
         except UsageError as error:
             if not request.hook:
                 raise
@@ -176,7 +184,7 @@ class JobTracker:
             raise UnavailableError("the job has no GPU to record. `gisagent list` shows them.")
         return gpus
 
-    def _place(self, job: RunningJob, request: control.Start, peer: Peer) -> None:
+    def _place(self, job: RunningJob, request: Start, peer: Peer) -> None:
         """Fit a new job in among the others on its GPUs."""
         others = [
             other
@@ -187,23 +195,28 @@ class JobTracker:
             if request.sluid:
                 self._finder.sluids[request.sluid] = request.id
             for other in others:
-                if other.in_doubt_since is not None:
+                if other.owner.kind == "slurm" and other.lifetime.in_doubt:
                     self._registry.end(other, complete=False)
             return
         twin = any(other.owner.uid == peer.uid and not other.nested for other in others)
         job.nested = twin or job.owner.within is not None
-        anchor = read_process(self._node.machine, request.anchor) if request.anchor else None
-        # From another PID namespace, the number means some other process.
-        job.anchor = anchor if anchor and same_pid_namespace(self._node.machine, peer.pid) else None
 
-    def _stop(self, request: control.Stop, peer: Peer) -> object:
+    def _owner_process(self, request: Start, peer: Peer) -> Process | None:
+        # From another PID namespace, the number means some other process.
+        if request.anchor and same_pid_namespace(self._node.machine, peer.pid):
+            return read_process(self._node.machine, request.anchor)
+        return None
+
+    def _stop(self, request: Stop, peer: Peer) -> object:
         running = self._registry.running
         if request.hook:
             self._epilogs.note(request)
             job = control.job_of_epilog(running.get(Owner("slurm", request.id)), request)
         else:
-            job = control.job_to_stop(running.values(), self._named(request.id, peer), peer)
+            owner = control.owner_to_stop(running, self._named(request.id, peer), peer)
+            job = running[owner] if owner else None
         if job is None:
+            self._registry.stop_unrestored(request, peer)
             return {"stopped": False, "report": None}
         self._read_now(hook=request.hook)
         finished = None
@@ -213,15 +226,15 @@ class JobTracker:
                     job, exit_code=request.exit_code, signal=request.signal
                 )
             if request.hook:
-                self._rounds.disown(job)
+                self._attributor.disown(job)
         self._publish(self.view)
 
         def reply() -> object:
+            records = self._registry.records_of(job)
             reports = self._registry.reports(request.id)
-            ours = (report for report in reports if job.recording.run_id in report.run_ids)
-            # Retention may have taken the record already.
-            report = next(ours, None) or job.recording.report(complete=True)
-            return {"stopped": True, "report": report.to_json()}
+            report = next((r for r in reports if job.recording.run_id in r.run_ids), records[-1])
+            sent = encode(records) if request.with_records else []
+            return {"stopped": True, "report": report.to_json(), "records": sent}
 
         return _after(None if request.hook else finished, reply)
 

@@ -1,4 +1,4 @@
-"""Lines of JSON between a background recorder and those who started it or want it to stop."""
+"""Typed messages between processes: each is a dataclass, sent as one line of JSON."""
 
 import contextlib
 import json
@@ -7,11 +7,14 @@ import select
 import socket
 import time
 from collections import deque
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, TypeVar
+
+from gisagent.util.typed_json import decode, encode
 
 MAX_LINE_BYTES = 32 * 2**20
 
-Message = dict[str, Any]
+T = TypeVar("T")
 
 
 class Channel:
@@ -21,7 +24,7 @@ class Channel:
         self._reading = reading
         self._writing = reading if writing is None else writing
         self._unfinished = bytearray()
-        self._messages: deque[Message] = deque()
+        self._lines: deque[bytearray] = deque()
         self.closed = False
 
     @classmethod
@@ -32,20 +35,30 @@ class Channel:
     def fileno(self) -> int:
         return self._reading
 
-    def send(self, event: str, **details: object) -> None:
-        line = memoryview(json.dumps({"event": event, **details}).encode() + b"\n")
+    def send(self, message: object, skipped: Collection[str] = ()) -> None:
+        """``skipped``: attributes to leave out, at any depth."""
+        data = {"event": _event(type(message)), **encode(message, skipped)}
+        line = memoryview(json.dumps(data).encode() + b"\n")
         with contextlib.suppress(OSError):
             while line:
                 line = line[os.write(self._writing, line) :]
 
-    def receive(self, timeout: float | None = None) -> Message | None:
-        """The next message; None if none comes in time, or none can come any more."""
+    def receive(self, kinds: Iterable[type[T]], timeout: float | None = None) -> T | None:
+        """The next message of these kinds; None if none comes in time, or none can come any more.
+
+        Other lines are passed over: srun and a site's task prolog write lines of their own.
+        """
         deadline = None if timeout is None else time.monotonic() + timeout
-        while not self._messages and not self.closed:
-            if not readable([self], None if deadline is None else deadline - time.monotonic()):
-                break
+        by_event = {_event(kind): kind for kind in kinds}
+        while True:
+            while self._lines:
+                with contextlib.suppress(ValueError, RecursionError, LookupError, TypeError):
+                    data = json.loads(self._lines.popleft())
+                    return decode(by_event[data["event"]], data)
+            remaining = None if deadline is None else deadline - time.monotonic()
+            if self.closed or not readable([self], remaining):
+                return None
             self._read()
-        return self._messages.popleft() if self._messages else None
 
     def close(self) -> None:
         for descriptor in {self._reading, self._writing} - {-1}:
@@ -62,7 +75,7 @@ class Channel:
         self.closed = not data or len(self._unfinished) > MAX_LINE_BYTES
         if b"\n" in data:
             *lines, self._unfinished = self._unfinished.split(b"\n")
-            self._messages.extend(filter(None, map(_message, lines)))
+            self._lines.extend(lines)
 
 
 def readable(files: list[Any], timeout: float | None) -> bool:
@@ -73,10 +86,5 @@ def readable(files: list[Any], timeout: float | None) -> bool:
     return bool(waiting.poll(None if timeout is None else max(timeout, 0) * 1_000))
 
 
-def _message(line: bytes | bytearray) -> Message | None:
-    try:
-        message = json.loads(line)
-    except (ValueError, RecursionError):
-        # srun and a site's task prolog write lines of their own.
-        return None
-    return message if isinstance(message, dict) and "event" in message else None
+def _event(kind: type) -> str:
+    return kind.__name__.lower()

@@ -45,7 +45,9 @@ class SerialExecutor:
     """Runs calls in order on one thread. Unlike an executor's, a stuck one lets us exit."""
 
     def __init__(self, name: str) -> None:
-        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = (
+            queue.SimpleQueue()
+        )
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._lock = threading.Lock()
         self._last: Future[Any] | None = None
@@ -82,11 +84,15 @@ class SerialExecutor:
         if self._last is not None:
             futures.wait([self._last], seconds)
 
+    def close(self) -> None:
+        """End the thread after the calls that wait. Submit nothing more."""
+        self._calls.put(None)
+
     def _work(self) -> None:
-        while True:
-            future, call = self._calls.get()
+        while work := self._calls.get():
+            future, call = work
             try:
                 future.set_result(call())
             except Exception as error:
                 future.set_exception(error)
-            del future, call
+            del work, future, call

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from gisagent.jobs.identity import identify
 from gisagent.jobs.launch.allocation import step_environment, steps_for
 from gisagent.jobs.launch.hooks import epilog_status
+from gisagent.jobs.launch.messages import Finished
 from gisagent.util.channel import Channel
 from gisagent.util.hostlist import expand_hostlist
 
@@ -109,7 +110,7 @@ def test_the_overlapping_step_does_not_take_the_shape_of_the_jobs_tasks():
 def test_lines_that_a_task_prolog_prints_hide_no_message_of_a_node(junk):
     ours, node = Channel.pair()
     os.write(node.fileno(), junk + b"\n")
-    node.send("done")
+    node.send(Finished())
     node.close()
-    assert list(iter(ours.receive, None)) == [{"event": "done"}]
+    assert list(iter(lambda: ours.receive([Finished]), None)) == [Finished()]
     ours.close()

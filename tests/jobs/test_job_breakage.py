@@ -155,3 +155,43 @@ main()
     elapsed = time.monotonic() - began
     assert 0 < record["job"]["seconds"] < elapsed
     assert all(0 < gpu["seconds"] < elapsed for gpu in record["gpus"])
+
+
+@pytest.mark.parametrize("trouble", ["dcgm_stopped", "dcgm_frozen"])
+def test_a_group_that_cannot_be_looked_up_is_said_to_record_nothing(node, trouble):
+    node.simulation.inject(trouble)
+    wrapper = node.start("job", "run", "--use-dcgm-group", "0", "--", *ECHO, **PIPES)
+    assert wrapper.stdout.readline() == "up\n"
+    said = wrapper.stderr.readline() + wrapper.stderr.readline()
+    assert "cannot look up the DCGM group" in said
+    assert "Nothing is recorded" in said
+    wrapper.communicate("\n")
+    assert (wrapper.returncode, records(node.folder)) == (3, [])
+
+
+def test_a_frozen_engine_is_waited_for_at_neither_end_of_the_job(node):
+    engine = HostEngine(node.simulation)
+    # With these limits, any wait for the engine would outlast the test.
+    patient = """
+from gisagent.cli.main import main
+from gisagent.jobs import recorder
+from gisagent.jobs.launch import run
+from gisagent.node import dcgm
+run.LONGEST_SECONDS = run.SELECTOR_CHECK_SECONDS = run.LAST_READING_SECONDS = 9_999
+recorder.DCGM_FINISH_SECONDS = dcgm.DEADLINE_SECONDS = 9_999
+main()
+"""
+    command = [sys.executable, "-c", patient, "job", "run"]
+    wrapper = subprocess.Popen([*command, "--dcgm-group", "cat"], cwd=node.folder, **PIPES)
+    eventually(lambda: engine.jobs() and records(node.folder))
+    node.simulation.inject("dcgm_frozen")
+    assert wrapper.communicate(timeout=120) == (b"", b"")
+    assert records(node.folder)[0]["job"]["complete"]
+    assert list(node.folder.glob("*.txt"))
+
+    slow = patient.replace("main()", "from gisagent.node import discovery as d\n")
+    slow += "d._AUTO_DCGM_SECONDS = 9_999; main()"
+    command = [sys.executable, "-c", slow, "job", "run", "--use-dcgm-group", "0", *ECHO]
+    with subprocess.Popen(command, cwd=node.folder, **PIPES) as wrapper:
+        assert wrapper.stdout.readline() == b"up\n"
+        wrapper.kill()

@@ -10,10 +10,11 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
-from gisagent.jobs.recorder import Recorder
+from gisagent.jobs.lifecycle import recording
+from gisagent.jobs.plan import Plan
+from gisagent.mapping.selector import Selector
 from gisagent.model.job_info import JobInfo
-from gisagent.node.node import Node
-from gisagent.records import checkpoints
+from gisagent.records import store
 from gisagent.records.files import read_records
 from tests.records.scripted import GIB, codes
 from tests.support import eventually
@@ -22,23 +23,16 @@ STRANGER = 5_000_001
 
 
 @pytest.fixture
-def start(node):
-    started = []
-
+def start(node, stack):
     def start(uuid, folder=node.folder, **settings):
-        opened = Node(replace(node.settings, **{"interval": 0.1, **settings}))
-        warnings = []
-        gpus = [opened.map().find(uuid)]
-        recorder = Recorder(opened, JobInfo("42"), gpus, folder=folder, warn=warnings.append)
+        settings, warnings = replace(node.settings, **{"interval": 0.1, **settings}), []
+        selector = Selector.parse({"uuid": [uuid]})
+        plan = Plan(settings, JobInfo("42"), selector, folder, root_pid=os.getpid())
+        recorder = stack.enter_context(recording(plan, warnings.append))
         recorder.warnings = warnings
-        started.append((recorder, opened))
-        recorder.start()
         return recorder
 
-    yield start
-    for recorder, opened in started:
-        recorder.stop()
-        opened.close()
+    return start
 
 
 @pytest.fixture
@@ -148,8 +142,8 @@ def test_a_folder_that_cannot_be_written_is_one_warning_and_the_report_stands(no
 
 def test_a_file_system_that_hangs_stops_neither_the_readings_nor_the_end(card, start, monkeypatch):
     thaw = threading.Event()
-    monkeypatch.setattr(checkpoints, "write_record", lambda *_: thaw.wait())
-    monkeypatch.setattr(checkpoints, "LAST_WRITE_SECONDS", 0.1)
+    monkeypatch.setattr(store, "replace_file", lambda *_, **__: thaw.wait())
+    monkeypatch.setattr("gisagent.jobs.recorder.LAST_WRITE_SECONDS", 0.1)
     recorder = start(card.uuid)
     let_run(recorder)
     assert recorder.stop().job.complete
@@ -160,11 +154,12 @@ def test_a_file_system_that_hangs_stops_neither_the_readings_nor_the_end(card, s
 def test_after_kill_9_the_record_opens_marked_incomplete_whatever_the_interval(node):
     program = """if True:
         import pathlib, sys
-        from gisagent.jobs.recorder import JobInfo, Node, Recorder
+        from gisagent.jobs.lifecycle import recording
+        from gisagent.jobs.plan import JobInfo, Plan, Selector
         from gisagent.settings import load_settings
-        node = Node(load_settings({"interval": "1h"}))
-        Recorder(node, JobInfo("42"), node.map(), folder=pathlib.Path(), warn=print).start()
-        sys.stdin.read()
+        plan = Plan(load_settings({"interval": "1h"}), JobInfo("42"), Selector(), pathlib.Path())
+        with recording(plan, print):
+            sys.stdin.read()
     """
 
     def checkpointed():

@@ -10,7 +10,7 @@ import pytest
 import gisagent
 from gisagent.jobs import track
 from gisagent.jobs.recorder import Recorder
-from gisagent.records import checkpoints
+from gisagent.records import store
 from tests.jobs.jobs_support import processes, records
 from tests.support import eventually
 
@@ -59,7 +59,18 @@ def test_with_no_driver_the_block_runs_and_the_energy_is_unknown(node, caplog):
     assert "no GPU to record" in caplog.text
 
 
-@pytest.mark.parametrize("usage", [{"torch": 9}, {"torhc": 0}, {"torch": []}, {"interval": "x"}])
+@pytest.mark.parametrize(
+    "usage",
+    [
+        {"torch": 9},
+        {"torhc": 0},
+        {"torch": []},
+        {"interval": "x"},
+        {"torch": None},
+        {"cuda": 0.5},
+        {"output": 3},
+    ],
+)
 def test_bad_usage_raises_before_the_block(node, monkeypatch, usage):
     # Only the map can refuse a number, and a block begins without one that is slow to come.
     monkeypatch.setattr(track, "_patience", lambda: 60)
@@ -71,8 +82,8 @@ def test_bad_usage_raises_before_the_block(node, monkeypatch, usage):
 def test_a_block_waits_for_neither_a_hung_driver_nor_a_hung_disk(node, monkeypatch):
     driver, disk, start = threading.Event(), threading.Event(), Recorder.start
     monkeypatch.setattr(Recorder, "start", lambda self: driver.wait() and start(self))
-    monkeypatch.setattr(checkpoints, "write_record", lambda *_: disk.wait())
-    monkeypatch.setattr(checkpoints, "LAST_WRITE_SECONDS", None)
+    monkeypatch.setattr(store, "replace_file", lambda *_, **__: disk.wait())
+    monkeypatch.setattr("gisagent.jobs.recorder.LAST_WRITE_SECONDS", None)
     monkeypatch.setattr(track, "LONGEST_SECONDS", 0.1)
     with gisagent.track(output=node.folder) as job:
         driver.set()

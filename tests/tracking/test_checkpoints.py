@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from gisagent.records.store import Archive
+from gisagent.records.store import RecordStore
 from gisagent.simulator.spec import Load
-from gisagent.tracking import registry as registry
+from gisagent.tracking import registry
 from gisagent.util.files import replace_file
 from tests.tracking.scene import PID, slurm
 
@@ -25,7 +25,9 @@ def checkpoints(node, tracking, monkeypatch):
         monkeypatch.setattr(
             registry, "time", SimpleNamespace(monotonic=lambda: now, time=time.time)
         )
-        monkeypatch.setattr(Archive, "keep", lambda _, report: written[report.job.id].append(now))
+        monkeypatch.setattr(
+            RecordStore, "keep", lambda _, report: written[report.job.id].append(now)
+        )
         uuid = node.cards[0].uuid
         node.simulation.set_loads(
             Load(uuid, PID + n, 0.01, cgroup=slurm(n + 1)) for n in range(jobs)
@@ -71,7 +73,9 @@ def test_the_drafts_of_a_killed_daemon_are_removed_and_nothing_else(node, tmp_pa
             replace_file(place / "gisagent-41.json", "{")
     (folder / "42-0/.notes.tmp").touch()
     (folder / "link").symlink_to(places[-1])
-    Archive(node.settings, pytest.fail).flush(60)
+    store = RecordStore(folder, pytest.fail, of_daemon=True)
+    store.apply_retention(node.settings)
+    store.flush(60)
     assert sorted(os.listdir(folder)) == ["42-0", "link"]
     assert os.listdir(folder / "42-0") == [".notes.tmp"]
     assert len(os.listdir(places[-1])) == 1

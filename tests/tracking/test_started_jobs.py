@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gisagent.jobs.requests import Start
 from gisagent.node.control import Peer, request
-from gisagent.tracking.control import MAX_JOBS_PER_USER, Start, parse_request
+from gisagent.tracking.control import MAX_JOBS_PER_USER, parse_request
 from gisagent.util.errors import GisagentError, UnavailableError, UsageError
 from tests.support import eventually
 from tests.tracking.scene import ENERGY, PID, SCOPE, held, hook, records, slurm
@@ -136,7 +137,7 @@ def test_counters_carry_on_after_an_orderly_restart_but_never_from_older_figures
 
 @pytest.mark.parametrize(("limit", "complete"), [(3_600, True), (0, False)])
 def test_only_a_short_stop_leaves_a_report_complete(node, tracking, monkeypatch, limit, complete):
-    monkeypatch.setattr("gisagent.tracking.registry.HANDOVER_SECONDS", limit)
+    monkeypatch.setattr("gisagent.tracking.restart.HANDOVER_SECONDS", limit)
     node.simulation.set_load(node.cards[0].uuid, PID, cgroup=slurm(42))
     tracking(node).close()
     run = tracking(node)
@@ -145,7 +146,7 @@ def test_only_a_short_stop_leaves_a_report_complete(node, tracking, monkeypatch,
     run.close()
     (job,) = node.json("report", node.settings.state_folder / "daemon-jobs")["jobs"]
     assert (job["job"]["complete"], len(job["run_ids"])) == (complete, 2)
-    assert "The totals leave out" in job["notes"][0]
+    assert "The daemon restarted" in job["notes"][0]
 
 
 @pytest.mark.parametrize("sign", ["cgroup is gone", "GPU goes to another", "node rebooted"])

@@ -4,26 +4,18 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from gisagent.cli.job_options import output_folder, output_option
+from gisagent.cli.job_options import output_option
 from gisagent.cli.options import CACHE, NODE
 from gisagent.cli.output import print_json, say, warn
-from gisagent.jobs.identity import identify
-from gisagent.jobs.launch.standalone import records_folder
-from gisagent.jobs.plan import Plan
-from gisagent.mapping.selector import Selector
 from gisagent.model.report import Report
 from gisagent.reports.render import render
 from gisagent.reports.text import job_text
-from gisagent.settings import Settings
-from gisagent.util.errors import UsageError
 from gisagent.util.files import replace_file
-from gisagent.util.text import quoted
 
 SETTINGS = (
     *NODE,
@@ -49,21 +41,6 @@ Size = Annotated[
     str | None, text_option("--size", "N", "Multiply N x N matrices (default: fitted to the card).")
 ]
 Fp16 = Annotated[bool, typer.Option("--fp16", help="The same as --dtype fp16.")]
-
-
-def recording_plan(
-    kind: Literal["stress", "bench"],
-    settings: Settings,
-    selector: Selector,
-    output: str | None = None,
-    job_id: str | None = None,
-    group_name: str | None = None,
-) -> Plan:
-    plan = Plan(settings, identify(job_id, kind=kind), selector, dcgm_group_name=group_name)
-    folder = output_folder(output)
-    if folder is not None:
-        _require_writable(folder)
-    return replace(plan, folder=folder or records_folder(settings))
 
 
 def present(report: Report, record: Path | None, save: bool, as_json: bool) -> None:
@@ -94,14 +71,3 @@ def printing() -> Iterator[None]:
     except OSError:
         # Or Python's own last flush would fail too, and replace the exit status with 120.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _require_writable(folder: Path) -> None:
-    """Better refused now than after hours of load."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        cause = None if os.access(folder, os.W_OK | os.X_OK) else "Permission denied"
-    except OSError as error:
-        cause = error.strerror
-    if cause:
-        raise UsageError(f"--output: cannot write in {quoted(folder)}: {cause}. Name a folder.")

@@ -79,6 +79,8 @@ class DcgmGroup:
     def settle(self, seconds: float) -> None:
         """Finish, and give a slow engine the time to remove our job. For when nobody waits."""
         self.finish()
+        if self._removal_over and not self._removal_over.is_set():
+            self._warn(f"waiting up to {seconds:.0f} s for DCGM to remove this job's statistics.")
         if self._removal_over and self._removal_over.wait(seconds) and self._left_behind:
             with contextlib.suppress(GisagentError):
                 self._node.dcgm.require()

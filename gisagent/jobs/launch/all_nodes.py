@@ -11,17 +11,20 @@ import signal
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gisagent.insight.explain import job_reports
 from gisagent.jobs.identity import job_nodes, slurm_job_id
 from gisagent.jobs.launch.allocation import Step, show_job, step_environment, steps_for
-from gisagent.jobs.launch.background import Lifetime, Publish, record
 from gisagent.jobs.launch.forks import CATCHABLE
+from gisagent.jobs.launch.messages import FROM_RECORDER, Ended, Failed, Finished, Notice, Recording
+from gisagent.jobs.launch.recorder_main import Role, record
 from gisagent.jobs.plan import Plan
+from gisagent.jobs.text_report import write_text_report
 from gisagent.records.files import read_records
-from gisagent.util.channel import Channel, Message, readable
+from gisagent.util.channel import Channel, readable
 from gisagent.util.errors import GisagentError
 
 # The working folder leaves the import path: the job's own modules could shadow ours.
@@ -34,63 +37,79 @@ _MAX_TEXT = 600
 _POLL_SECONDS = 0.25
 
 
-def record_all_nodes(plan: Plan, starter: Channel, lifetime: Lifetime, publish: Publish) -> None:
-    """Speaks to the starter as `record` does, and falls back to it if no step starts."""
+@dataclass(frozen=True)
+class _Order:
+    """To the tasks of a step: the pickled `Plan`."""
+
+    plan: str
+    gpu_count: int | None
+
+
+def record_all_nodes(plan: Plan, starter: Channel, role: Role) -> None:
+    """Sends the same messages as `record`, and falls back to it if no step starts."""
+
+    def warn(text: str) -> None:
+        starter.send(Notice(text))
+
     job_id = slurm_job_id() or ""
     remote = replace(plan, root_pid=None, slurm_job_id=job_id)
     try:
         steps = [_RunningStep(step, remote) for step in steps_for(show_job(job_id), job_nodes())]
     except OSError as error:
         steps = []
-        starter.send("warning", text=f"cannot run srun: {error.strerror}. Check PATH.")
-    files, stopped = _follow(steps, starter, lifetime)
+        warn(f"cannot run srun: {error.strerror}. Check PATH.")
+    files, stopped = _follow(steps, starter, role)
     for step in steps:
         if complaint := step.finish():
-            starter.send("warning", text=f"the step that records the nodes failed: {complaint}")
-    if not stopped and not any(step.answered for step in steps):
-        starter.send("warning", text=f"only {plan.settings.host} is recorded.")
-        record(plan, starter, lifetime, publish)
+            warn(f"the step that records the nodes failed: {complaint}")
+    if not stopped and not any(step.answers for step in steps):
+        warn(f"only {plan.settings.host} is recorded.")
+        record(plan, starter, role)
         return
     summary = None
     try:
         paths = [plan.folder / name for name in sorted(files)] if plan.folder else []
         found = [path for path in paths if path.exists()]
-        for report in job_reports(
-            read_records(found, lambda text: starter.send("warning", text=text))
-        ):
-            summary = publish(report, found[0])
+        for report in job_reports(read_records(found, warn)):
+            summary = write_text_report(report, found[0])
             if report.missing_nodes and len(found) < len(paths):
-                text = "some nodes' records are not here. Give an --output that all nodes share."
-                starter.send("warning", text=text)
+                warn("some nodes' records are not here. Give an --output that all nodes share.")
     except GisagentError as error:
-        starter.send("warning", text=str(error))
-    starter.send("done", summary=summary)
+        warn(str(error))
+    starter.send(Finished(summary))
 
 
 def record_this_node() -> None:
-    """A task of the step."""
+    """The entry point of a task of the step."""
     signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
     launcher = _TaskChannel(0, 1)
-    if order := launcher.receive():
-        plan, gpu_count = pickle.loads(base64.b64decode(order["plan"]))
+    if order := launcher.receive([_Order]):
+        plan = pickle.loads(base64.b64decode(order.plan))
         launcher.host = plan.settings.host
         # At scancel the job's end may kill the step before it can ask us to stop.
-        record(plan, launcher, Lifetime(lambda: False, ends_on_sigterm=True, gpu_count=gpu_count))
+        role = Role(
+            lambda: False, ends_on_sigterm=True, writes_text_report=False, gpu_count=order.gpu_count
+        )
+        record(plan, launcher, role)
 
 
 class _TaskChannel(Channel):
     host = ""
+    _started = False
 
-    def send(self, event: str, **details: object) -> None:
-        if "text" in details:
-            details["text"] = f"{self.host}: {details['text']}"[:_MAX_TEXT]
-        super().send(event, host=self.host, **details)
+    def send(self, message: object, skipped: Collection[str] = ()) -> None:
+        if isinstance(message, Notice | Failed):
+            # The launcher counts one `Recording` or `Failed` from each node.
+            kind = Notice if self._started else type(message)
+            message = kind(f"{self.host}: {message.text}"[:_MAX_TEXT])
+        self._started |= isinstance(message, Recording)
+        super().send(message, skipped)
 
 
 class _RunningStep:
     def __init__(self, step: Step, plan: Plan) -> None:
         self.size = len(step.nodes)
-        self.answered: set[str] = set()
+        self.answers = 0
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
         try:
@@ -105,19 +124,18 @@ class _RunningStep:
         finally:
             os.close(their_in)
             os.close(their_out)
-        self.link = Channel(our_in, our_out)
-        order = base64.b64encode(pickle.dumps((plan, step.gpu_count))).decode()
-        self.link.send("plan", plan=order)
+        self.channel = Channel(our_in, our_out)
+        self.channel.send(_Order(base64.b64encode(pickle.dumps(plan)).decode(), step.gpu_count))
 
-    def stop(self, message: Message) -> None:
-        self.link.send("stop", exit_code=message.get("exit_code"), signal=message.get("signal"))
-        if not self.answered:
+    def stop(self, ended: Ended) -> None:
+        self.channel.send(replace(ended, monotonic=None))
+        if not self.answers:
             # It may wait for resources without end.
             self._srun.terminate()
 
     def finish(self) -> str | None:
-        """srun's last words, if it failed."""
-        self.link.close()
+        """srun's last line of errors, if it failed."""
+        self.channel.close()
         with self._errors:
             if self._srun.wait() == 0:
                 return None
@@ -126,30 +144,26 @@ class _RunningStep:
         return said.rpartition("\n")[2] or f"srun ended with status {self._srun.returncode}"
 
 
-def _follow(
-    steps: list[_RunningStep], starter: Channel, lifetime: Lifetime
-) -> tuple[set[str], bool]:
-    """Pass messages on until every step has ended. Gives the records, and whether the job has."""
+def _follow(steps: list[_RunningStep], starter: Channel, role: Role) -> tuple[set[str], bool]:
+    """Pass messages on until every step has ended. Returns the records, and whether the job has."""
     files: set[str] = set()
     stopped = False
-    while open_steps := [step for step in steps if not step.link.closed]:
+    while open_steps := [step for step in steps if not step.channel.closed]:
         ours = [] if starter.closed or stopped else [starter]
-        readable([*ours, *(step.link for step in open_steps)], _POLL_SECONDS)
-        heard = iter(lambda: starter.receive(0), None)
-        order = next((message for message in heard if message["event"] == "stop"), None)
-        if not stopped and (order or (starter.closed and not lifetime.alive())):
+        readable([*ours, *(step.channel for step in open_steps)], _POLL_SECONDS)
+        ended = starter.receive([Ended], 0)
+        if not stopped and (ended or (starter.closed and not role.job_lives())):
             stopped = True
             for step in steps:
-                step.stop(order or {})
+                step.stop(ended or Ended())
         for step in open_steps:
-            while message := step.link.receive(0):
-                if "text" in message:
-                    starter.send("warning", text=message["text"])
-                if message.get("file"):
-                    files.add(message["file"])
-                if message["event"] in ("recording", "refused", "failed"):
-                    step.answered.add(message["host"])
-                    if all(len(each.answered) == each.size for each in steps):
-                        starter.send("selected")
-                        starter.send("recording")
+            while message := step.channel.receive(FROM_RECORDER, 0):
+                if isinstance(message, Notice | Failed):
+                    starter.send(Notice(message.text))
+                if isinstance(message, Recording) and message.file:
+                    files.add(message.file)
+                if isinstance(message, Recording | Failed):
+                    step.answers += 1
+                    if all(each.answers == each.size for each in steps):
+                        starter.send(Recording())
     return files, stopped

@@ -1,11 +1,10 @@
-"""What is special in Slurm's prolog and epilog, which run as root for somebody else's job."""
+"""Support for Slurm's prolog and epilog, which run as root for somebody else's job."""
 
 import os
 import re
 import stat
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from gisagent.jobs.identity import in_slurm_hook
 from gisagent.owners.process import read_process
@@ -16,13 +15,13 @@ from gisagent.util.text import printable
 _MAX_LINKS = 40
 
 
-def hook_arguments() -> dict[str, Any]:
-    """What tells the daemon that a request is a hook's, and which of two hooks began first."""
+def hook_launched() -> int | None:
+    """When this hook began, in ticks since boot: the daemon puts hooks in order by it."""
     # Our scripts name themselves: a site's wrapper may take its time to start us.
     named = os.environ.get("GISAGENT_HOOK_PID", "")
     pid = int(named) if re.fullmatch(r"[0-9]{1,9}", named) else os.getpid()
     process = read_process(Machine(), pid) if in_slurm_hook() else None
-    return {"hook": in_slurm_hook(), "launched": process and process.started}
+    return process.started if process else None
 
 
 def epilog_status(environ: Mapping[str, str] = os.environ) -> tuple[int | None, int | None]:

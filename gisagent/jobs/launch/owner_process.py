@@ -1,4 +1,4 @@
-"""What a recorder that nobody stops ends with."""
+"""Finds the process whose exit ends a recorder that nobody stops."""
 
 import os
 import sys

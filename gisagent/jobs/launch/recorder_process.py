@@ -1,4 +1,4 @@
-"""The starter's end of a background recorder."""
+"""The starter's handle on a recorder's process."""
 
 import os
 import signal
@@ -6,20 +6,21 @@ import threading
 from collections.abc import Callable, Collection
 
 from gisagent.jobs.launch.forks import CATCHABLE, fork_helper
-from gisagent.util.channel import Channel, Message
+from gisagent.jobs.launch.messages import FROM_RECORDER, Failed, Finished, Notice, Recording
+from gisagent.util.channel import Channel
 
 
 class RecorderProcess:
-    """Forks ``work``, and hears it on a thread, so that a blocked stderr delays no signal."""
+    """Forks ``work``, and reads its messages on a thread, so a blocked stderr delays no signal."""
 
     def __init__(
         self,
         work: Callable[[Channel], None],
-        title: str,
+        job_id: str,
         warn: Callable[[str], None],
         keep: Collection[int] = (),
     ) -> None:
-        self.link, theirs = Channel.pair()
+        self.channel, theirs = Channel.pair()
 
         def detached() -> None:
             # Out of reach of the terminal, and of a kill that is sent to the job's group.
@@ -27,47 +28,48 @@ class RecorderProcess:
             signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
             work(theirs)
 
-        self.pid = fork_helper(detached, title, keep=[theirs.fileno(), *keep])
+        self.pid = fork_helper(detached, f"gisagent-record {job_id}", keep=[theirs.fileno(), *keep])
         theirs.close()
-        self.heard: dict[str, Message] = {}
+        self.failure: Failed | None = None
+        self.summary: str | None = None
+        self._received: set[type] = set()
         self._warn = warn
         self._changed = threading.Condition()
-        self._speaks_of_failure = False
+        self._warns_of_failure = False
         threading.Thread(target=self._listen, daemon=True).start()
 
-    @property
-    def failure(self) -> Message | None:
-        return self.heard.get("refused") or self.heard.get("failed")
-
-    def wait_for(self, event: str, seconds: float) -> bool:
-        """False if the time ran out; true once it has come, or never can."""
-        endings = {event, "refused", "failed", "gone"}
+    def wait_for(self, kind: type, seconds: float) -> bool:
+        """False if the time ran out; true once that message has come, or never can."""
+        endings = {kind, Failed, Finished}
         with self._changed:
-            return self._changed.wait_for(lambda: not endings.isdisjoint(self.heard), seconds)
+            return self._changed.wait_for(lambda: not endings.isdisjoint(self._received), seconds)
 
-    def warn_of_failure(self) -> Message | None:
+    def warn_of_failure(self) -> Failed | None:
         """From now on a failure is a warning. One that came before is returned instead."""
         with self._changed:
-            self._speaks_of_failure = True
+            self._warns_of_failure = True
             return self.failure
 
-    def _listen(self) -> None:
-        while message := self.link.receive():
-            if message["event"] == "warning":
-                self._warn(message["text"])
-            else:
-                self._hear(message)
-        if not self.failure and "done" not in self.heard:
-            text = "the recorder was killed. Its record, if any, ends at the last checkpoint."
-            self._hear({"event": "failed", "text": text})
-        self._hear({"event": "gone"})
+    def as_warning(self, failure: Failed) -> str:
+        return failure.text + ("" if Recording in self._received else "\nNothing is recorded.")
 
-    def _hear(self, message: Message) -> None:
+    def _listen(self) -> None:
+        while message := self.channel.receive(FROM_RECORDER):
+            self._take(message)
+        if self._received.isdisjoint({Failed, Finished}):
+            self._take(Failed("the recorder was killed. Its record ends at the last checkpoint."))
+
+    def _take(self, message: object) -> None:
+        # Warnings are given without the lock, which a blocked stderr would hold for ever.
+        if isinstance(message, Notice):
+            self._warn(message.text)
+        elif isinstance(message, Finished):
+            self.summary = message.summary
+        elif isinstance(message, Failed):
+            with self._changed:
+                self.failure, is_warning = message, self._warns_of_failure
+            if is_warning:
+                self._warn(self.as_warning(message))
         with self._changed:
-            if self._speaks_of_failure and message["event"] in ("refused", "failed"):
-                # Said without the lock, which a blocked stderr would hold for ever.
-                self._changed.release()
-                self._warn(message["text"])
-                self._changed.acquire()
-            self.heard[message["event"]] = message
+            self._received.add(type(message))
             self._changed.notify_all()

@@ -1,35 +1,32 @@
 """One round of readings, applied to the jobs: which appear, what is whose, and which have ended."""
 
-import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from gisagent.model.snapshot import Snapshot
-from gisagent.owners.owner import Owner, cgroup_exists
-from gisagent.owners.process import GpuPids, Process, is_alive
+from gisagent.owners.owner import Owner
+from gisagent.owners.process import GpuPids, Process
 from gisagent.records.shares import Holder, Portion, Use, divide, parts_of_cards, uses_of
 from gisagent.sources.machine import Machine
 from gisagent.tracking.finder import Finder
+from gisagent.tracking.lifetimes import Presence, WhileItsProcessesRun, WhileThePodHoldsGpus
 from gisagent.tracking.registry import JobRegistry
 from gisagent.tracking.running_job import RunningJob
-
-# How long a prolog's job runs on once there is reason to think that we missed its epilog.
-DOUBT_SECONDS = 3_600
 
 # By job, then by UUID.
 Claims = defaultdict[RunningJob, dict[str, set[int]]]
 
 
 @dataclass(frozen=True)
-class Round:
+class Attribution:
     uses: Mapping[str, Use]
     known: Mapping[int, Process]
     # The job that counts each PID.
     jobs: Mapping[int, RunningJob]
 
 
-class Rounds:
+class Attributor:
     def __init__(self, machine: Machine, registry: JobRegistry, finder: Finder) -> None:
         self._machine, self._registry, self._finder = machine, registry, finder
         self._pids = GpuPids(machine)
@@ -39,7 +36,7 @@ class Rounds:
     def disown(self, job: RunningJob) -> None:
         self._disowned.update((process.pid, process.started) for process in job.processes)
 
-    def apply(self, snapshot: Snapshot) -> Round:
+    def apply(self, snapshot: Snapshot) -> Attribution:
         uses = uses_of(snapshot)
         known = self._pids.look_up(p.pid for use in uses.values() for p in use.processes or ())
         if self._pids.sees_all:
@@ -48,21 +45,25 @@ class Rounds:
         if self._disowned:
             self._disowned &= {(process.pid, process.started) for process in known.values()}
         self._finder.poll(snapshot.map)
-        untold = self._finder.name_pods(uses, known)
-        told = {pid: known[pid] for pid in known.keys() - untold} if untold else known
+        unattributed = self._finder.name_pods(uses, known)
+        attributed = (
+            {pid: known[pid] for pid in known.keys() - unattributed} if unattributed else known
+        )
         self._admit_pods(uses)
-        claims, jobs = self._claim(uses, told)
-        for job, portions in self._portions(uses, told, claims).items():
-            if job in claims:
-                self._note_processes(job, [known[n] for n in set().union(*claims[job].values())])
-            over = self._is_over(job, job in claims, uses)
+        claims, jobs = self._claim(uses, attributed)
+        for job, portions in self._portions(uses, attributed, claims).items():
+            processes = [known[pid] for pid in set().union(*claims.get(job, {}).values())]
+            if processes:
+                self._note_processes(job, processes)
+            listed = (u in uses and uses[u].processes is not None for u in job.recording.uuids)
+            over = job.lifetime.is_over(self._machine, Presence(processes, all(listed)))
             # The last interval is a vanished job's only while nobody else has taken its place.
             if not (over and any(portion.shared for portion in portions.values())):
-                job.add(snapshot, portions, told)
+                job.add(snapshot, portions, attributed)
             if over:
-                self._registry.end(job, complete=self._saw_the_end(job))
+                self._registry.end(job, complete=not job.lifetime.in_doubt)
         self._finder.keep_sluids({owner.id for owner in self._registry.running})
-        return Round(uses, known, jobs)
+        return Attribution(uses, known, jobs)
 
     def _admit_pods(self, uses: Mapping[str, Use]) -> None:
         for owner, given in self._finder.pods.items():
@@ -71,7 +72,7 @@ class Rounds:
                 # A pod of the same name has replaced it.
                 self._registry.end(job)
                 job = None
-            job = job or self._registry.begin(owner, self._finder.describe(owner, None))
+            job = job or self._begin(owner, None)
             if job.allocated != given:
                 job.record(uses[uuid].gpu for uuid in given)
                 job.allocated = given
@@ -105,9 +106,7 @@ class Rounds:
             owner = self._finder.owner(process)
         if owner is None:
             return None
-        return self._registry.running.get(owner) or self._registry.begin(
-            owner, self._finder.describe(owner, process)
-        )
+        return self._registry.running.get(owner) or self._begin(owner, process)
 
     def _portions(
         self, uses: Mapping[str, Use], known: Mapping[int, Process], claims: Claims
@@ -128,45 +127,19 @@ class Rounds:
         return portions
 
     def _note_processes(self, job: RunningJob, processes: list[Process]) -> None:
-        job.processes, job.in_doubt_since, job.restored = processes, None, False
-        if job.owner.kind == "slurm" and job.cgroup is None:
-            job.cgroup = processes[0].cgroup.slurm
-            if job.started_by_request:
-                # A prolog is not told the job's name.
-                found, told = self._finder.describe(job.owner, processes[0]), job.recording.job
-                labels = {**found.labels, **told.labels}
-                job.describe(replace(told, name=told.name or found.name, labels=labels))
+        job.processes = processes
+        if job.owner.kind == "slurm" and job.lifetime.cgroup is None:
+            job.lifetime.cgroup = processes[0].cgroup.slurm
+            if job.lifetime.requested:
+                # A prolog does not know the job's name.
+                found, given = self._finder.describe(job.owner, processes[0]), job.recording.job
+                labels = {**found.labels, **given.labels}
+                job.describe(replace(given, name=given.name or found.name, labels=labels))
                 self._registry.save_soon()
 
-    def _saw_the_end(self, job: RunningJob) -> bool:
-        """Only the kubelet can say that a pod has given back its GPUs."""
-        kubelet = self._finder.kubelet
-        if kubelet and job.owner.kind == "pod" and job.allocated:
-            return kubelet.status.state == "up"
-        return job.in_doubt_since is None
-
-    def _is_over(self, job: RunningJob, on_a_gpu: bool, uses: Mapping[str, Use]) -> bool:
-        if job.owner.kind == "named":
-            return job.anchor is not None and not is_alive(self._machine, job.anchor)
-        if on_a_gpu or job.owner in self._finder.pods:
-            return False
-        # Slurm keeps a GPU for its job between two programs.
-        exists = cgroup_exists(self._machine, job.cgroup) if job.cgroup else None
-        if job.started_by_request:
-            return _missed_its_epilog(job, exists)
-        if exists is not None:
-            return not exists
-        unseen = any(u not in uses or uses[u].processes is None for u in job.recording.uuids)
-        return not (unseen and any(is_alive(self._machine, p) for p in job.processes))
-
-
-def _missed_its_epilog(job: RunningJob, has_cgroup: bool | None) -> bool:
-    if has_cgroup:
-        job.in_doubt_since, job.restored = None, False
-    elif has_cgroup is False and job.in_doubt_since is None:
-        # The epilog comes after the cgroup has gone, and a job may have none between two steps.
-        job.in_doubt_since = time.monotonic()
-    if job.in_doubt_since is None:
-        return False
-    gone_unwatched = job.restored and has_cgroup is False
-    return gone_unwatched or time.monotonic() - job.in_doubt_since > DOUBT_SECONDS
+    def _begin(self, owner: Owner, process: Process | None) -> RunningJob:
+        pod = owner.kind == "pod"
+        lifetime = WhileThePodHoldsGpus(owner, self._finder) if pod else WhileItsProcessesRun()
+        info = self._finder.describe(owner, process)
+        # A pod's or a container's name can come again; a Slurm job's ID and attempt cannot.
+        return self._registry.begin(owner, info, lifetime, ran_throughout=owner.kind == "slurm")

@@ -1,4 +1,4 @@
-"""How `job stop` finds the recorder that `job start` left, where no daemon runs.
+"""The sockets at which a job client reaches the recorders that run without a daemon.
 
 Each listens on an abstract Unix socket. The name is a lock against a second start, needs no disk,
 and goes when its process does, however that ends.
@@ -11,34 +11,20 @@ import os
 import re
 import socket
 import struct
-import time
 from collections.abc import Callable
 from pathlib import Path
 
+from gisagent.jobs.launch.messages import Notice
+from gisagent.jobs.requests import Done, JobRequest, Show, Stop
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import Report
 from gisagent.node.control import Peer
 from gisagent.settings import Settings
 from gisagent.util.channel import Channel
 from gisagent.util.errors import UnavailableError
-from gisagent.util.typed_json import decode
 
 _ANSWER_SECONDS = 30
 _SEND_LIMIT = struct.pack("ll", 5, 0)
-
-
-def records_folder(settings: Settings) -> Path:
-    return settings.state_folder / "recordings"
-
-
-def prune(settings: Settings) -> None:
-    """Keep that folder within the retention: a home has a quota."""
-    oldest = time.time() - settings.job_retention
-    paths = records_folder(settings).glob("gisagent-*.json")
-    newest_first = sorted(((path.stat().st_mtime, path) for path in paths), reverse=True)
-    for position, (written, path) in enumerate(newest_first):
-        if position and (written < oldest or position >= settings.max_job_records):
-            path.unlink(missing_ok=True)
 
 
 def address(settings: Settings, job: JobInfo) -> str:
@@ -69,13 +55,14 @@ def listen_for_show(settings: Settings) -> socket.socket | None:
         return None
 
 
-def accept(listener: socket.socket) -> Channel | None:
-    """A caller who waits, if it is our own user or root."""
+def accept(listener: socket.socket) -> tuple[Channel, JobRequest | None] | None:
+    """A caller who waits, if it is our own user or root, and its request."""
     try:
         connection, _ = listener.accept()
     except OSError:
         return None
-    return _trusted(connection)
+    caller = _trusted(connection)
+    return (caller, caller.receive((Show, Stop), 5)) if caller else None
 
 
 def running(settings: Settings, warn: Callable[[str], None]) -> dict[str, Report]:
@@ -87,15 +74,15 @@ def running(settings: Settings, warn: Callable[[str], None]) -> dict[str, Report
     found = {}
     for name in set(re.findall(rf" @({_prefix(settings)}[0-9a-f]+)$", table, re.MULTILINE)):
         try:
-            if report := ask(name, "show", warn):
-                found[name] = report
+            if (done := ask(name, Show(), warn)) and done.report:
+                found[name] = done.report
         except UnavailableError as error:
             warn(str(error))
     return found
 
 
-def ask(name: str, event: str, warn: Callable[[str], None], **details: object) -> Report | None:
-    """The answer to ``show`` or ``stop``; None if no recorder of ours is there."""
+def ask(name: str, request: JobRequest, warn: Callable[[str], None]) -> Done | None:
+    """The recorder's reply; None if no recorder of ours is there."""
     connection = socket.socket(socket.AF_UNIX)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_LIMIT)
     try:
@@ -103,22 +90,23 @@ def ask(name: str, event: str, warn: Callable[[str], None], **details: object) -
     except OSError:
         connection.close()
         return None
-    link = _trusted(connection)
-    if link is None:
+    channel = _trusted(connection)
+    if channel is None:
         return None
     try:
-        link.send(event, **details)
-        while message := link.receive(_ANSWER_SECONDS):
-            if message["event"] == "done":
-                return decode(Report, message["report"])
-            warn(message["text"])
-        if link.closed:
+        channel.send(request)
+        while message := channel.receive((Done, Notice), _ANSWER_SECONDS):
+            if isinstance(message, Done):
+                return message
+            if isinstance(message, Notice):
+                warn(message.text)
+        if channel.closed:
             return None
         raise UnavailableError(
             f"a recorder did not answer within {_ANSWER_SECONDS} s. Check the driver and the disk."
         )
     finally:
-        link.close()
+        channel.close()
 
 
 def _trusted(connection: socket.socket) -> Channel | None:

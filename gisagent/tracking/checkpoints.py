@@ -1,0 +1,33 @@
+"""When each running job's record is written."""
+
+from itertools import cycle
+from weakref import WeakKeyDictionary
+
+CHECKPOINT_SECONDS = 8
+# A crash costs a record 10 s at most, and the write needs some of them.
+LONGEST_GAP_SECONDS = 9.5
+
+
+class CheckpointSchedule:
+    """Jobs take turns: if those that begin together were written together, a scrape would wait."""
+
+    def __init__(self, interval: float) -> None:
+        # With a long interval, the round after this one would be too late.
+        self._longest = max(LONGEST_GAP_SECONDS - interval, CHECKPOINT_SECONDS / 2)
+        self._turns = cycle(range(CHECKPOINT_SECONDS, 0, -1))
+        # Each job's next turn, and when it was last written.
+        self._times: WeakKeyDictionary[object, tuple[float, float]] = WeakKeyDictionary()
+
+    def is_due(self, job: object, now: float) -> bool:
+        """If true, the job counts as written."""
+        if job not in self._times:
+            turn = now + next(self._turns)
+        else:
+            turn, written = self._times[job]
+            if now >= turn:
+                # It keeps its turn however late this is, or the jobs would drift into one round.
+                turn += ((now - turn) // CHECKPOINT_SECONDS + 1) * CHECKPOINT_SECONDS
+            elif now - written < self._longest:
+                return False
+        self._times[job] = turn, now
+        return True
