@@ -14,7 +14,6 @@ from gisagent.cli.output import say, warn
 from gisagent.cli.stress import common
 from gisagent.cli.stress.common import text_option
 from gisagent.cli.stress.extras import gather
-from gisagent.cli.stress.files import GisCsv, GrowingFile, gis_time
 from gisagent.cli.stress.view import Lines, open_view
 from gisagent.mapping.select import require_driver
 from gisagent.mapping.selector import Selector
@@ -23,6 +22,7 @@ from gisagent.node.node import Node
 from gisagent.reports.render import render
 from gisagent.settings import Settings
 from gisagent.stress.bench import run_bench
+from gisagent.stress.growing_files import GisCsv, GrowingFile, gis_time
 from gisagent.stress.plan import LoadPlan, parse_plan
 from gisagent.stress.process import find_python
 from gisagent.stress.runner import run_stress
@@ -119,8 +119,10 @@ def _stress(settings: Settings, selector: Selector, plan: LoadPlan, benchmark_fi
         recording = plan_run("stress", settings, selector)
         session = stack.enter_context(Session(recording, warn, plan.duration).open())
         _note_cuda_numbering(session.first.map, selector)
-        log = stack.enter_context(GrowingFile(Path(f"gpu_stress_test_{stamp}.log")))
-        temperatures = GisCsv(Path(f"gpu_temps_{stamp}.csv"), settings.interval, session.first.map)
+        log = stack.enter_context(GrowingFile(Path(f"gpu_stress_test_{stamp}.log"), warn))
+        temperatures = GisCsv(
+            Path(f"gpu_temps_{stamp}.csv"), warn, settings.interval, session.first.map
+        )
         stack.enter_context(temperatures)
         lines = Lines(
             settings.interval, lambda line: log.write(f"[{gis_time(time.time())}] {line}\n")

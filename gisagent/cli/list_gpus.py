@@ -35,7 +35,7 @@ def command(
         node.require_named_engine()
         gpu_map = node.map()
         if pid is not None:
-            from gisagent.cli.list_pid import map_for_pid
+            from gisagent.owners.process_map import map_for_pid
 
             gpu_map = map_for_pid(node, pid)
         elif verify or benchmark:

@@ -10,10 +10,10 @@ from gisagent.cli.options import Json, options
 from gisagent.cli.output import warn
 from gisagent.cli.stress import common
 from gisagent.cli.stress.common import text_option
-from gisagent.cli.stress.files import ReadingsCsv
 from gisagent.cli.stress.view import open_view
 from gisagent.mapping.selector import Selector
 from gisagent.settings import Settings
+from gisagent.stress.growing_files import ReadingsCsv
 from gisagent.stress.plan import DTYPES, INJECTABLE, parse_plan
 from gisagent.stress.runner import run_stress
 from gisagent.stress.session import Session, plan_run
@@ -77,7 +77,7 @@ def command(
         with contextlib.ExitStack() as stack:
             watchers = [stack.enter_context(open_view(settings.interval))]
             if output and record:
-                readings = ReadingsCsv(record.with_suffix(".csv"), settings.interval)
+                readings = ReadingsCsv(record.with_suffix(".csv"), warn, settings.interval)
                 watchers.append(stack.enter_context(readings).add)
             report = run_stress(session, plan, watchers)
         common.present(report, record, output is not None, as_json)

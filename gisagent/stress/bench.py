@@ -83,12 +83,12 @@ class _Card:
         )
 
     def rate(self, name: str, reply: Message) -> Rate:
-        rates, stand_in = reply["rates"], self.gpu_run.stand_in
-        if stand_in:
-            rates = [stand_in.rate(name)]
+        rates, simulated_card = reply["rates"], self.gpu_run.simulated_card
+        if simulated_card:
+            rates = [simulated_card.rate(name)]
         # At the power cap the clock oscillates. A mean smooths that, and a median does not.
         value = max(rates) if name in HOST_COPIES else fmean(sorted(rates)[1:-1] or rates)
-        start = reply["began"] + (0 if stand_in else POWER_LAG_SECONDS)
+        start = reply["began"] + (0 if simulated_card else POWER_LAG_SECONDS)
         watts = [power for when, power in self.powers if start <= when <= reply["ended"]]
         # A slice has no power reading, and most of a link's power is used outside the card.
         known = watts and all(watts) and not self.gpu_run.gpu.parent_uuid
@@ -147,7 +147,7 @@ class _Bench:
 
     def _order(self, card: _Card, name: str, seconds: float, **between: int) -> None:
         card.gpu_run.show_load(1)
-        speed_up = SIMULATED_SPEED_UP if card.gpu_run.stand_in else 1
+        speed_up = SIMULATED_SPEED_UP if card.gpu_run.simulated_card else 1
         card.gpu_run.order(measure=name, seconds=seconds / speed_up, **between)
 
     def _read_link(self, card: _Card) -> None:

@@ -68,9 +68,9 @@ class GpuRun:
         self.silence = 0.0
         self._owed: set[str] = set()
         self._no_readings, self._no_temperature = _Spell(), _Spell()
-        self.stand_in: SimulatedCard | None = None
+        self.simulated_card: SimulatedCard | None = None
         if simulation and not target.skipped:
-            self.stand_in = SimulatedCard(simulation, self.uuid, self.card_uuid)
+            self.simulated_card = SimulatedCard(simulation, self.uuid, self.card_uuid)
 
     @property
     def values(self) -> Mapping[str, float]:
@@ -95,8 +95,8 @@ class GpuRun:
             self.warn("unguarded", "the card names no temperature limit", "Give --max-temp.")
 
     def start(self, python: str, plan: Message, uuids: list[str] | None = None) -> None:
-        fault = plan.get("fault") or (self.stand_in and self.stand_in.new_fault())
-        plan = {**plan, "fault": fault, "simulated": self.stand_in is not None}
+        fault = plan.get("fault") or (self.simulated_card and self.simulated_card.new_fault())
+        plan = {**plan, "fault": fault, "simulated": self.simulated_card is not None}
         plan["seed"] = random.getrandbits(32)
         self.worker = Worker(python, plan, uuids or [self.uuid])
         self.running, self.ready, self.silence = True, False, 0.0
@@ -106,15 +106,15 @@ class GpuRun:
             self.worker.order(**values)
 
     def show_load(self, duty: float, memory_bytes: int = 0) -> None:
-        if self.stand_in and self.worker and self.running:
-            self.stand_in.show_load(self.worker.pid, duty, memory_bytes)
+        if self.simulated_card and self.worker and self.running:
+            self.simulated_card.show_load(self.worker.pid, duty, memory_bytes)
 
     def end(self, ending: Verdict | None = None) -> None:
         self.ending = self.ending or ending
         if self.worker and self.running:
             self.worker.kill()
-            if self.stand_in:
-                self.stand_in.clear_load(self.worker.pid)
+            if self.simulated_card:
+                self.simulated_card.clear_load(self.worker.pid)
         self.running = False
 
     def observe(self, snapshot: Snapshot) -> None:
@@ -128,7 +128,7 @@ class GpuRun:
             self.warnings.append(shared("another process came to compute on this GPU"))
         if ending := self._broken(snapshot) or self._too_hot(self.sample):
             self.end(ending)
-        elif self.stand_in and (fault := self.stand_in.new_fault()):
+        elif self.simulated_card and (fault := self.simulated_card.new_fault()):
             self.order(fault=fault)
 
     def replies(self, elapsed: float) -> Iterator[Message]:

@@ -168,15 +168,15 @@ class Load:
         return True
 
     def _order_duty(self) -> None:
-        self.gpu_run.order(duty=self._duty * (CPU_DUTY if self.gpu_run.stand_in else 1))
+        self.gpu_run.order(duty=self._duty * (CPU_DUTY if self.gpu_run.simulated_card else 1))
         self.gpu_run.show_load(self._duty, self.totals["memory_bytes"])
-        if stand_in := self.gpu_run.stand_in:
-            self.recent_rate = self._duty * stand_in.rate(self.totals["dtype"])
-            self._simulated_memory_rate = stand_in.rate("memory")
+        if simulated_card := self.gpu_run.simulated_card:
+            self.recent_rate = self._duty * simulated_card.rate(self.totals["dtype"])
+            self._simulated_memory_rate = simulated_card.rate("memory")
 
     def _update_rate(self) -> None:
         seconds, flops = self.totals["seconds"], self.totals["flops"]
-        if seconds - self._window[0] >= 1 and not self.gpu_run.stand_in:
+        if seconds - self._window[0] >= 1 and not self.gpu_run.simulated_card:
             self.recent_rate = (flops - self._window[1]) / (seconds - self._window[0])
             self._window = seconds, flops
 
@@ -211,7 +211,7 @@ class Load:
         totals, plan = self.totals, self._plan
         rate = totals["flops"] / totals["seconds"] if totals["products"] else None
         memory_rate = totals["memory_moved_bytes"] / (totals["memory_seconds"] or 1) or None
-        if self.gpu_run.stand_in:
+        if self.gpu_run.simulated_card:
             rate = rate and self.recent_rate
             memory_rate = memory_rate and self._simulated_memory_rate
         return StressResult(

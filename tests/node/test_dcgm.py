@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gisagent.node import dcgm as link_module
+from gisagent.node import dcgm as client_module
 from gisagent.sources.dcgm import install
 from gisagent.sources.fields import FIELDS
 from gisagent.util.errors import UnavailableError
@@ -49,7 +49,7 @@ def test_every_card_has_the_id_that_dcgmi_shows(engine):
 def test_an_engine_is_reached_by_tcp_named_or_found(major, real_engine, connect, monkeypatch):
     engine = real_engine(major, tcp=True)
     assert ids(connect()) == engine.ids()
-    monkeypatch.setattr(link_module, "LOCAL_ENGINE", engine.address)
+    monkeypatch.setattr(client_module, "LOCAL_ENGINE", engine.address)
     assert ids(connect(dcgm_host="auto")) == engine.ids()
 
 
@@ -133,7 +133,7 @@ def test_a_frozen_engine_costs_one_deadline_and_one_child(engine, connect, monke
     children = dcgm_children()
     engine.freeze()
     with monkeypatch.context() as patch:
-        patch.setattr(link_module, "DEADLINE_SECONDS", 0.2)
+        patch.setattr(client_module, "DEADLINE_SECONDS", 0.2)
         for _ in range(3):
             assert "stopped answering" in link.survey().result().status.reason
     assert not link.connected
@@ -166,7 +166,7 @@ def test_a_named_engine_that_is_away_is_an_error_and_starts_no_child(engine, con
 def test_an_engine_embedded_unasked_gives_no_ids(engine, connect, monkeypatch):
     expected = engine.ids()
     engine.kill()
-    monkeypatch.setattr(link_module, "LOCAL_ENGINE", engine.address)
+    monkeypatch.setattr(client_module, "LOCAL_ENGINE", engine.address)
     assert connect(dcgm_host="auto").survey().result().status.state == "absent"
     link = connect(embed_if_absent=True, dcgm_host="auto")
     assert ids(link) == dict.fromkeys(expected)

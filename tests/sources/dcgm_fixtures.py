@@ -39,13 +39,13 @@ def engine(request, simulate, real_engine, monkeypatch):
 
 @pytest.fixture
 def connect(stack):
-    def open_link(embed_if_absent=False, **flags):
+    def open_client(embed_if_absent=False, **flags):
         settings = load_settings(flags)
         simulation = Simulation.open(settings) if settings.simulated else None
         link = DcgmClient(settings, simulation, embed_if_absent=embed_if_absent)
         return stack.enter_context(contextlib.closing(link))
 
-    return open_link
+    return open_client
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from gisagent.stress.pacing import Every
 from gisagent.stress.runner import CardProgress, Progress
 from gisagent.stress.targets import label
 from gisagent.util.text import printable
@@ -18,22 +19,6 @@ if TYPE_CHECKING:
 # Hours of lines from a node's GPUs end up in a batch job's log.
 SHORTEST_LINE_SECONDS = 5.0
 _STYLES = {"loading": "green", "failed": "bold red", "stopped": "yellow", "skipped": "yellow"}
-
-
-class Every:
-    """Picks readings ``seconds`` apart from a quicker stream, without drifting."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._next: float | None = None
-
-    def due(self, now: float) -> bool:
-        # Readings that come at this very pace jitter around it.
-        if self._next is not None and now < self._next - min(self._seconds / 4, 0.05):
-            return False
-        behind = self._next is None or now - self._next > self._seconds
-        self._next = (now if behind or self._next is None else self._next) + self._seconds
-        return True
 
 
 class Lines:

@@ -12,7 +12,7 @@ import pytest
 from gisagent.jobs.dcgm.group import DcgmGroup, sweep
 from gisagent.jobs.dcgm.lookup import group_gpus
 from gisagent.model.job_info import JobInfo
-from gisagent.node import dcgm as link_module
+from gisagent.node import dcgm as client_module
 from gisagent.settings import load_settings
 from gisagent.simulator.dcgm.engine import HostEngine
 from gisagent.util.errors import UnavailableError, UsageError
@@ -185,7 +185,7 @@ def test_a_frozen_engine_holds_up_no_job_and_is_cleaned_when_it_thaws(
     assert group.start()
     (entry,) = ledger()
     engine.freeze()
-    monkeypatch.setattr(link_module, "DEADLINE_SECONDS", 0.2)
+    monkeypatch.setattr(client_module, "DEADLINE_SECONDS", 0.2)
     assert group.finish() == {}
     assert "stopped answering" in warnings[0]
     engine.thaw()

@@ -1,4 +1,4 @@
-"""`gisagent list --pid`: the map, numbered as another process numbers it."""
+"""The map, numbered as another process numbers it. `gisagent list --pid` shows it."""
 
 import time
 from dataclasses import replace

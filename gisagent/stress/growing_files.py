@@ -3,17 +3,17 @@
 import contextlib
 import csv
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
 
-from gisagent.cli.output import warn
-from gisagent.cli.stress.view import Every
 from gisagent.model.gpu_map import GpuMap
+from gisagent.stress.pacing import Every
 from gisagent.stress.runner import Progress
 
 File = TypeVar("File", bound="GrowingFile")
+Warn = Callable[[str], None]
 
 READINGS = (
     "temperature_celsius",
@@ -36,8 +36,8 @@ GIS_COLUMNS = (
 
 
 class GrowingFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, warn: Warn) -> None:
+        self.path, self._warn = path, warn
         self._file: io.TextIOWrapper | None = None
         try:
             # A new file only: the name is predictable, and may be someone's link.
@@ -71,14 +71,14 @@ class GrowingFile:
 
     def _give_up(self, error: OSError) -> None:
         self.__exit__()
-        warn(f"cannot write {self.path}: {error.strerror}. The run goes on without it.")
+        self._warn(f"cannot write {self.path}: {error.strerror}. The run goes on without it.")
 
 
 class ReadingsCsv(GrowingFile):
     """A row for each GPU at each interval. Unknown is empty."""
 
-    def __init__(self, path: Path, interval: float) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, warn: Warn, interval: float) -> None:
+        super().__init__(path, warn)
         self._every = Every(interval)
         place = ("timestamp_seconds", "uuid", "bus_id", "torch_index", "nvidia_smi_index")
         self.write_row((*place, "state", *READINGS, "flops_per_second", "errors", "simulated"))
@@ -103,8 +103,8 @@ class ReadingsCsv(GrowingFile):
 class GisCsv(GrowingFile):
     """gis.py's layout: four columns for each card of the node, by NVML index."""
 
-    def __init__(self, path: Path, interval: float, gpu_map: GpuMap) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, warn: Warn, interval: float, gpu_map: GpuMap) -> None:
+        super().__init__(path, warn)
         self._every = Every(interval)
         cards = {gpu.index.nvml: gpu.uuid for gpu in gpu_map if gpu.index.nvml is not None}
         self._cards = dict(sorted(cards.items()))
