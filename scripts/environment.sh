@@ -1,12 +1,13 @@
 # Sourced by ./run and ./test, with $root set to the checkout.
 
-# environment FOLDER REQUIREMENT...: a virtual environment that holds this checkout and the
-# requirements. It is made once, and brought up to date when they or pyproject.toml change.
+# environment FOLDER STAMP REQUIREMENT...: a virtual environment that holds the requirements. It is
+# made once. The file STAMP in it shows when they or pyproject.toml have changed since.
 environment() {
     venv=$1
-    shift
+    stamp=$venv/$2
+    shift 2
     wanted=$({ echo "$root $*"; cat "$root/pyproject.toml"; } | cksum)
-    [ "$(cat "$venv/installed" 2>/dev/null)" = "$wanted" ] && return
+    [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && return
     python=${PYTHON:-python3}
     if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
         echo "error: gisagent needs Python 3.10 or later. Name one: PYTHON=python3.12 $0" >&2
@@ -23,5 +24,5 @@ environment() {
         echo "error: cannot make $venv. On Debian or Ubuntu: sudo apt-get install python3-venv" >&2
         exit 3
     fi
-    echo "$wanted" >"$venv/installed"
+    echo "$wanted" >"$stamp"
 }

@@ -22,6 +22,7 @@ _STEERING = ("GISAGENT_", "SLURM", "CUDA_VISIBLE", "CUDA_DEVICE", "DCGM_EXPORTER
 
 def pytest_addoption(parser):
     parser.addoption("--rigs", action="store_true", help="also run the tests marked 'rig'")
+    parser.addoption("--quick", action="store_true", help="only fast tests that need no torch")
 
 
 def pytest_configure(config):
@@ -31,9 +32,12 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--rigs"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("rig")])
-        items[:] = [item for item in items if not item.get_closest_marker("rig")]
+    left_out = set() if config.getoption("--rigs") else {"rig"}
+    if config.getoption("--quick"):
+        left_out |= {"torch", "slow", "gpu", "dcgm"}
+    marked = [item for item in items if left_out & {mark.name for mark in item.iter_markers()}]
+    config.hook.pytest_deselected(items=marked)
+    items[:] = [item for item in items if item not in marked]
     if not os.path.exists("/dev/nvidiactl"):
         for item in items:
             if item.get_closest_marker("gpu"):
