@@ -72,7 +72,7 @@ class Settings:
     max_process_series: int = _row(
         1_000, parse.count, "Most processes that are exported (1000).", "N")
     job_retention: float = _row(
-        30 * 86_400.0, parse.seconds(1), "How long the daemon keeps job records (30d).", "TIME")
+        30 * 86_400.0, parse.seconds(1), "How long the state folder keeps records (30d).", "TIME")
     max_job_records: int = _row(10_000, parse.count, "Most job records kept (10000).", "N")
     job_series_expiry: float = _row(
         300.0, parse.seconds(0), "How long an ended job's series stay (5m).", "TIME")
