@@ -1,7 +1,6 @@
 """gisagent report"""
 
 import gc
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -11,9 +10,8 @@ from gisagent.cli.options import Json, options
 from gisagent.cli.output import warn
 from gisagent.insight.explain import job_reports
 from gisagent.jobs.identity import parse_job_id
-from gisagent.model.report import Report
 from gisagent.records.files import read_records
-from gisagent.reports.render import FORMATS, parse_format, render
+from gisagent.reports.render import FORMATS, caveats, parse_format, render
 from gisagent.settings import Settings
 from gisagent.util import parsers
 from gisagent.util.errors import UsageError
@@ -47,22 +45,9 @@ def command(
         raise UsageError(_nothing_found(places, job_id))
     reports = job_reports(records)
     for report in reports:
-        for caveat in _unsaid(report, chosen):
+        for caveat in caveats(report, chosen):
             warn(f"job {quoted(report.job.id)} {caveat}")
     print(render(reports, chosen, outlier_percent=settings.outlier_percent), end="", flush=True)
-
-
-def _unsaid(report: Report, format: str) -> Iterator[str]:
-    """What a format has no place for."""
-    if report.missing_nodes and format in ("csv", "dcgmi"):
-        yield f"has no record from {some(report.missing_nodes)}"
-    if format == "dcgmi":
-        if report.simulated:
-            yield "was simulated"
-        if not report.job.complete:
-            yield "has an incomplete record"
-        if any(gpu.index.dcgm is None for gpu in report.gpus):
-            yield "has GPUs with no DCGM ID: their 'GPU ID' is the NVML index that the job saw"
 
 
 def _nothing_found(places: list[Path], job_id: str | None) -> str:

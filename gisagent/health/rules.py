@@ -33,6 +33,7 @@ _BY_GROWTH = {
         "Check the links with nvidia-smi nvlink -e.",
     ),
 }
+WATCHED_COUNTERS = tuple(_BY_GROWTH)
 _BY_FLAG = {
     "row_remap_failed": Problem(
         "row_remap_failed", "failure", "a memory row could not be remapped", "Replace the card."

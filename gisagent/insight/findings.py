@@ -1,20 +1,30 @@
-"""A few plain things that a report shows, each with something to do about it."""
+"""Findings: what stands out in a report, each with a next step."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
 from gisagent.health.xids import describe_xid
-from gisagent.model.report import GpuReport, Range, Report
+from gisagent.insight import marks
+from gisagent.model.report import ERROR_COUNTS, GpuReport, Range, Report
 from gisagent.model.report_results import Reason
 from gisagent.records.combine import sampled_seconds
+from gisagent.records.counts import ENERGY, SHARE, XIDS, unread_seconds
 from gisagent.records.labels import gpu_labels
-from gisagent.util.words import percent, plural, scaled, size, some
+from gisagent.util.words import duration, percent, plural, scaled, size, some
 
 # A shorter job is mostly start-up, which says nothing of how it uses a GPU.
 MIN_SECONDS = 10
 MAX_OF_A_KIND = 4
 # The gravest first.
-_ORDER = ("health", "program_fault", "no_readings", "idle", "underused", "memory_full")
+_ORDER = (
+    "health",
+    "program_fault",
+    "no_readings",
+    "no_closing_reading",
+    "idle",
+    "underused",
+    "memory_full",
+)
 
 # A code, what is said of the GPU, and the next step.
 Remark = tuple[str, str, str]
@@ -23,7 +33,7 @@ Remark = tuple[str, str, str]
 def findings(report: Report) -> tuple[Reason, ...]:
     by_code: defaultdict[str, list[Reason]] = defaultdict(list, {code: [] for code in _ORDER})
     for gpu, label in zip(report.gpus, gpu_labels(report.gpus), strict=True):
-        remarks = [*_faults(gpu), *_of_the_figures(gpu)]
+        remarks = [*_faults(gpu), *_of_unseen_time(gpu, report.job.complete), *_of_the_figures(gpu)]
         if report.job.kind == "job" and (gpu.seconds or 0) >= MIN_SECONDS:
             remarks += _of_its_use(gpu, report.job.seconds or 0)
         for code, said, next_step in remarks:
@@ -63,6 +73,40 @@ def _faults(gpu: GpuReport) -> Iterator[Remark]:
     for xid in map(describe_xid, gpu.xids or ()):
         if xid.cause == "application":
             yield "program_fault", f"reported XID {xid.code}: {xid.meaning}", xid.next_step
+
+
+def _of_unseen_time(gpu: GpuReport, complete: bool) -> Iterator[Remark]:
+    if not gpu.samples:
+        return
+    unseen = gpu.unseen_seconds
+    if complete and (unread := unread_seconds(gpu)):
+        yield (
+            "no_closing_reading",
+            f"gave no closing reading: its last {duration(unread)} were not sampled",
+            "Errors in that time may be missing. Look in dmesg, and run gisagent doctor there.",
+        )
+    elif blind := unseen.keys() & {*ERROR_COUNTS, XIDS, "health"}:
+        longest = duration(max(unseen[key] for key in blind))
+        yield (
+            "errors_unseen",
+            f"was not watched for up to {longest}, so these are not known in full: "
+            f"{marks.names(blind)}",
+            "Look in dmesg for that time.",
+        )
+    if ENERGY in unseen and gpu.energy_joules is not None:
+        yield (
+            "missing_energy",
+            f"has energy for only {duration(gpu.energy_seconds)} of {duration(gpu.seconds)}",
+            "The true energy is higher. Run gisagent doctor there to see which readings fail.",
+        )
+    # A card with no counter has a finding of its own.
+    others = {SHARE, ENERGY} if gpu.energy_source == "integrated" else {SHARE}
+    if estimated := set(gpu.estimated) - others:
+        yield (
+            "estimated",
+            f"has figures that are estimates: {marks.names(estimated)}",
+            "A counter jumped, stuck or was read late, or overlapping records lack its values.",
+        )
 
 
 def _of_the_figures(gpu: GpuReport) -> Iterator[Remark]:

@@ -1,4 +1,4 @@
-"""A job's totals over snapshots that its caller takes. It touches no driver, clock or file."""
+"""A job's totals over its caller's snapshots. It touches no driver, clock or file."""
 
 import math
 import os
@@ -26,7 +26,7 @@ Judge = Callable[[Report], Report]
 
 
 class Recording:
-    """With no ``identify``, every process is unattributed.
+    """One recording of a job on this node. With no ``identify``, no process is attributed.
 
     ``granted``: a scheduler gave the job its GPUs, so unattributed processes leave its share known.
     """
@@ -50,7 +50,9 @@ class Recording:
         self._host, self._simulated = host, simulated
         self._start: tuple[float, float] | None = None
         self._seconds = 0.0
-        # By the monotonic clock, where the job ended before its last snapshot.
+        self._boot_id: str | None = None
+        self._earlier: Report | None = None
+        # When the job ended, by the monotonic clock, if that was not at its last snapshot.
         self.ended = math.inf
         self._notes: list[str] = []
         self._totals: dict[str, GpuTotals] = {}
@@ -66,15 +68,24 @@ class Recording:
         return self._start[1] if self._start else -math.inf
 
     def backdate(self, seconds: float) -> None:
-        """The job began so long before its first snapshot."""
+        """The job began this long before its first snapshot."""
         if self._start:
             self._start = self._start[0] - seconds, self._start[1] - seconds
             self._seconds += seconds
             for totals in self._totals.values():
-                totals.backdate(seconds)
+                totals.start -= seconds
+
+    def continue_from(self, earlier: Report) -> None:
+        """Begin where the job's previous recording on this node, in this boot, ended.
+
+        Call it before the first snapshot. The time in between is a gap: the hardware counters
+        span it, and the rest is unseen.
+        """
+        if self._start is None and earlier.job.end_timestamp_seconds is not None:
+            self._earlier = earlier
 
     def add_gpus(self, gpus: Iterable[Gpu]) -> None:
-        """Those that are new are recorded from the next snapshot on."""
+        """Record these GPUs too, from the next snapshot on."""
         named = {gpu.uuid or str(gpu.bus_id): gpu for gpu in gpus}
         count = len(named.keys() | self._totals.keys())
         points = min(MAX_POINTS, POINTS_PER_RECORD // max(count, 1))
@@ -88,11 +99,12 @@ class Recording:
         """``shares``: the job's part of each GPU's card, from a caller that records others too."""
         if self._start is None:
             # Later times are counted from here, so that a step of the clock does no harm.
-            self._start = snapshot.time, snapshot.monotonic
+            self._start, self._boot_id = self._beginning(snapshot), snapshot.boot_id
             self._host = snapshot.map.host or self._host
             self._simulated |= snapshot.map.simulated
         self._seconds = max(self._seconds, snapshot.monotonic - self._start[1])
-        snapshot = replace(snapshot, time=self._start[0] + self._seconds)
+        if self._earlier:
+            self._continue_gpus(self._earlier, self._start[0] - self._start[1])
         pids = {
             process.pid
             for totals in self._totals.values()
@@ -103,7 +115,29 @@ class Recording:
         if shares is None:
             shares = shares_of_one_job(snapshot, self.uuids, claims)
         for key, totals in self._totals.items():
-            totals.add(snapshot, claims, shares.get(key, 0.0))
+            totals.add(snapshot, claims, shares.get(key, 0.0), self.ended)
+
+    def _beginning(self, snapshot: Snapshot) -> tuple[float, float]:
+        """The start, by the wall clock and by the monotonic one."""
+        if self._earlier is None:
+            return snapshot.time, snapshot.monotonic
+        earlier, end = self._earlier, self._earlier.job.end_timestamp_seconds or 0.0
+        gap = snapshot.time - end
+        if earlier.boot_id == snapshot.boot_id and earlier.start_monotonic_seconds is not None:
+            lasted = end - (earlier.job.start_timestamp_seconds or end)
+            gap = snapshot.monotonic - earlier.start_monotonic_seconds - lasted
+        return end, snapshot.monotonic - max(gap, 0)
+
+    def _continue_gpus(self, earlier: Report, clock: float) -> None:
+        """Start each GPU that has had no snapshot yet where the earlier recording left it."""
+        left = []
+        for gpu in earlier.gpus:
+            totals = self._totals.get(gpu.uuid or str(gpu.bus_id))
+            if totals is None:
+                left.append(gpu)
+            elif gpu.end_timestamp_seconds is not None:
+                totals.continue_from(gpu, gpu.end_timestamp_seconds - clock)
+        self._earlier = replace(earlier, gpus=tuple(left)) if left else None
 
     def note(self, text: str) -> None:
         if text not in self._notes and len(self._notes) < MAX_NOTES:
@@ -128,8 +162,9 @@ class Recording:
         judge: Judge | None = None,
     ) -> Report:
         job = replace(self.job, complete=complete, exit_code=exit_code, signal=signal)
+        clock = self._start[0] - self._start[1] if self._start else 0.0
         if self._start:
-            seconds = max(min(self._seconds, self.ended - self._start[1]), 0)
+            seconds = self._seconds if self.ended == math.inf else max(self.ended - self.began, 0)
             # Rounded first, so that the end less the start is the duration, as a merge takes it.
             start, seconds = round(self._start[0], 3), round(seconds, 3)
             job = replace(
@@ -139,9 +174,12 @@ class Recording:
                 seconds=seconds,
             )
         gpus = tuple(
-            with_dcgm(totals.report(self._host), (dcgm or {}).get(key))
+            with_dcgm(totals.report(self._host, clock, self.ended), (dcgm or {}).get(key))
             for key, totals in self._totals.items()
         )
         hosts, notes = (self._host,), tuple(self._notes)
         report = Report(job, self._simulated, (self.run_id,), hosts, gpus=gpus, notes=notes)
+        if self._start and self._boot_id:
+            began = round(self.began, 3)
+            report = replace(report, boot_id=self._boot_id, start_monotonic_seconds=began)
         return explain(summarise(judge(report) if judge else report))

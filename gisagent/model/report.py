@@ -38,6 +38,35 @@ class ProcessReport:
     memory_utilization_ratio: float | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    """A time in which a figure was counted without a break, in seconds from the GPU's start."""
+
+    start_seconds: float
+    end_seconds: float
+    growth: float = 0.0
+    # The hardware counter's value at the end. None where the growth is not that counter's.
+    last: float | None = None
+
+    def later(self, seconds: float) -> "Stretch":
+        start, end = round(self.start_seconds + seconds, 3), round(self.end_seconds + seconds, 3)
+        return Stretch(start, end, self.growth, self.last)
+
+
+@dataclass(frozen=True, slots=True)
+class XidEvent:
+    """XIDs of one code that came between two times, in seconds from the GPU's start."""
+
+    code: int
+    count: int
+    start_seconds: float
+    end_seconds: float
+
+    def later(self, seconds: float) -> "XidEvent":
+        start, end = round(self.start_seconds + seconds, 3), round(self.end_seconds + seconds, 3)
+        return XidEvent(self.code, self.count, start, end)
+
+
 @dataclass(frozen=True)
 class Figures:
     """What is measured for a GPU, added up for a job, and given by DCGM's job statistics."""
@@ -73,6 +102,10 @@ class Figures:
     samples: int | None = None
     coverage_ratio: float | None = None
     health: Health = field(default_factory=lambda: Health("unknown"))
+    # The figures, by key or reading name, that are estimates.
+    estimated: tuple[str, ...] = ()
+    # For each figure that does not cover the whole time: the time that it leaves out.
+    unseen_seconds: Mapping[str, float] = field(default_factory=dict)
 
 
 RANGES = tuple(name for name, kind in Figures.__annotations__.items() if kind == Range | None)
@@ -133,8 +166,14 @@ class GpuReport(Figures, Placement):
     processes: tuple[ProcessReport, ...] = ()
     # Some of the card's compute processes that were not the job's.
     other_pids: tuple[int, ...] = ()
-    # Where the counters that never reset stood at the end: overlapping records merge by them.
+    # The hardware counters' last values: overlapping records merge by them.
     last_counters: Mapping[str, float] = field(default_factory=dict)
+    # The readings that have no key of their own: "avg", "max" and "min", "growth", or "bits".
+    readings: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    last_sample_timestamp_seconds: float | None = None
+    # When each counted figure was observed. Left out if that was from start to end.
+    stretches: Mapping[str, tuple[Stretch, ...]] = field(default_factory=dict)
+    xid_events: tuple[XidEvent, ...] = ()
     dcgm: DcgmFigures | None = None
     verdict: Verdict | None = None
     stress: StressResult | None = None
@@ -168,6 +207,9 @@ class Report:
     findings: tuple[Reason, ...] = ()
     # What got in the way of the recording.
     notes: tuple[str, ...] = ()
+    # The job's start by a clock that never steps, which holds for one boot of one node.
+    boot_id: str | None = None
+    start_monotonic_seconds: float | None = None
 
     def to_json(self, *, series: bool = False) -> dict[str, Any]:
         skipped = () if series else ("series",)

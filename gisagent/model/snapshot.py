@@ -36,6 +36,16 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Listening:
+    """The latest time, on the monotonic clock, in which none of a card's XIDs could be missed."""
+
+    since: float
+    until: float
+    # All the XIDs counted so far came before this.
+    read: float
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """A GPU that is lost or hung has no sample; the map says why."""
 
@@ -48,6 +58,9 @@ class Snapshot:
     last_xids: Mapping[str, int] = field(default_factory=dict)
     # By (source, kind) since the node was opened: "invalid_value", "timeout", "crash", "failure".
     errors: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    # By card. One that has XID counts and no key here has been listened to all along.
+    listening: Mapping[str, Listening] = field(default_factory=dict)
+    boot_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -68,3 +81,5 @@ class CardReply:
     xids: tuple[int, ...] | None = None
     # Why the card is lost, if it is.
     lost: str | None = None
+    # Since when this collector has listened for the card's XIDs, on the monotonic clock.
+    listening_since: float = 0.0

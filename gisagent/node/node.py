@@ -53,6 +53,7 @@ class Node:
         self._discovery = Discovery(settings, self.machine, self.dcgm)
         self._xids = XidCounts(self.machine, pairing_seconds=max(30, 2 * settings.interval))
         self._sampler = Sampler(fields, self.dcgm, self._xids, settings.dcgm_profiling)
+        self._boot_id = self.machine.boot_id()
         self._found: GpuMap | None = None
         self._shown: GpuMap | None = None
         self._finding: Future[GpuMap] | None = None
@@ -121,6 +122,8 @@ class Node:
             self._xids.counts,
             self._xids.last,
             dict(self._sampler.errors),
+            self._xids.listening,
+            self._boot_id,
         )
 
     def release(self) -> bool:

@@ -136,7 +136,7 @@ class Sampler:
             return CardReply({})
         reply = future.result()
         if reply.xids is not None:
-            self._xids.add("nvml", uuid, reply.xids)
+            self._xids.add_from_nvml(uuid, reply.xids, reply.listening_since, card.asked_at)
         return reply
 
     def _dcgm_values(

@@ -1,10 +1,11 @@
-"""One card's recordings as one: what follows adds up, and what overlaps counts once."""
+"""Merges one card's recordings: what follows adds up, and what overlaps counts once."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from operator import or_
 from typing import Any, TypeVar
 
 from gisagent.model.gpu_map import Indices
@@ -19,227 +20,303 @@ from gisagent.model.report import (
     ProcessReport,
     Range,
     Series,
+    Stretch,
 )
-from gisagent.model.report_results import Verdict
-from gisagent.records.spans import ROUNDING_SECONDS, held, length, stretches
+from gisagent.model.report_results import WORST_FIRST, Verdict
+from gisagent.records import counts
+from gisagent.records.counts import ENERGY, SAMPLES, SHARE, XIDS
+from gisagent.records.overlaps import Part, first_seconds, join_stretches, join_xids
+from gisagent.records.spans import ROUNDING_SECONDS, Span, held, length, spans_of, union
 from gisagent.records.totals.processes import MAX_PROCESSES, longest_lived
-from gisagent.records.totals.running import Timeline, mean_power, weighted_mean
+from gisagent.records.totals.running import (
+    SLACK_SECONDS,
+    Timeline,
+    join_touching,
+    most_watts,
+    weighted_mean,
+)
 
 Number = TypeVar("Number", int, float)
-# Until the job's own tasks have been taken out.
-_MOST_OTHER_PIDS = 8 * MAX_PROCESSES
 
 
 def combine(recordings: Sequence[GpuReport]) -> GpuReport:
     if len(recordings) == 1:
-        return recordings[0]
-    groups = stretches(recordings)
-    ordered = [gpu for group in groups for gpu in group]
-    gpu = reduce(_join, (reduce(_join_overlapping, group) for group in groups))
-    own = {process.pid for each in ordered for process in each.processes if process.attributed}
-    others = tuple(pid for pid in gpu.other_pids if pid not in own)
-    if gpu.other_pids and not others and not gpu.parent_uuid:
-        # Each task took the job's other tasks for strangers. A full list may hide a real one.
-        if any(len(each.other_pids) >= MAX_PROCESSES for each in ordered):
-            gpu = replace(gpu, shared=None)
-        else:
-            gpu = replace(gpu, shared=False, energy_share_joules=gpu.energy_joules)
-    spans = held(ordered)
-    return replace(
-        gpu,
+        return counts.with_marks(recordings[0])
+    # Of two that start together the longer comes first, and so holds the other.
+    gpus = sorted(
+        recordings, key=lambda g: (g.start_timestamp_seconds or math.inf, -(g.seconds or 0))
+    )
+    gpus = [replace(counts.with_marks(gpu), host=gpus[0].host) for gpu in gpus]
+    spans = held(gpus)
+    last = max(gpus, key=lambda gpu: gpu.end_timestamp_seconds or 0)
+    # The part of each recording that no earlier one covers.
+    beyond = zip(first_seconds([spans_of(gpu) for gpu in gpus]), gpus, strict=True)
+    new = [
+        t / g.seconds if g.seconds and t < g.seconds - ROUNDING_SECONDS else 1 for t, g in beyond
+    ]
+    verdicts = [gpu.verdict for gpu in gpus if gpu.verdict]
+    # The results are those of the run that decides the verdict: the latest of the worst.
+    runs = sorted(gpus, key=lambda g: -WORST_FIRST.index(g.verdict.result) if g.verdict else -3)
+    runs.reverse()
+    health = worst_health([gpu.health for gpu in gpus])
+    if health.state == "unknown" and any(gpu.samples for gpu in gpus):
+        # One recording may have seen what another missed. The counts decide.
+        health = Health("healthy")
+    first = gpus[0]
+    gpu = GpuReport(
+        *(first.host, first.uuid, first.bus_id, first.name),
+        index=_agreed([gpu.index for gpu in gpus]),
+        parent_uuid=first.parent_uuid,
+        state=last.state,
+        recorders=tuple(sorted({name for gpu in gpus for name in gpu.recorders})),
+        start_timestamp_seconds=first.start_timestamp_seconds,
+        end_timestamp_seconds=last.end_timestamp_seconds,
+        last_sample_timestamp_seconds=_last_sample(gpus),
+        seconds=length(spans),
         spans=tuple(spans) if len(spans) > 1 else (),
-        process_count=count_processes(ordered),
-        other_pids=others[:MAX_PROCESSES],
-        series=_series(ordered),
+        health=health,
+        memory_total_bytes=known_max(gpu.memory_total_bytes for gpu in gpus),
+        power_limit_watts=known_max(gpu.power_limit_watts for gpu in gpus),
+        process_count=count_processes(gpus),
+        processes=_processes(zip(gpus, new, strict=True)),
+        dcgm=_dcgm(gpus, new),
+        verdict=Verdict.worst(verdicts) if verdicts else None,
+        stress=next((gpu.stress for gpu in runs if gpu.stress), None),
+        bench=next((gpu.bench for gpu in runs if gpu.bench), None),
+        series=_series(gpus),
+    )
+    return _with_share(_with_figures(gpu, gpus), gpus, new)
+
+
+def _with_figures(gpu: GpuReport, gpus: Sequence[GpuReport]) -> GpuReport:
+    """Add the means and the counts. Times here are seconds from the merged start."""
+    origin = gpu.start_timestamp_seconds or 0
+    shifts = [(each.start_timestamp_seconds or origin) - origin for each in gpus]
+    parts: defaultdict[str, list[Part]] = defaultdict(lambda: [Part((), ())] * len(gpus))
+    events = []
+    for number, (each, by) in enumerate(zip(gpus, shifts, strict=True)):
+        spans = [(round(a + by, 3), round(b + by, 3)) for a, b in counts.own_spans(each)]
+        for name, own in counts.stretches_of(each).items():
+            parts[name][number] = Part([stretch.later(by) for stretch in own], spans)
+        events.append([event.later(by) for event in counts.xids_of(each)])
+
+    heard = [_times(part) for part in parts.get(XIDS) or [Part((), ())] * len(gpus)]
+    xids, exact = join_xids(heard, events)
+    estimated = set() if exact else {XIDS}
+    overlapped = sum(each.seconds or 0 for each in gpus) > (gpu.seconds or 0) + SLACK_SECONDS
+    untimed = any(map(counts.has_untimed_gaps, gpus))
+    joined: dict[str, list[Stretch]] = {}
+    whole = counts.own_spans(gpu)
+    for name, each_part in parts.items():
+        if name == XIDS:
+            joined[name] = [Stretch(*span) for span in union(s for own in heard for s in own)]
+            continue
+        rate = most_watts(gpu.power_limit_watts) if name == ENERGY else math.inf
+        joined[name], exact = join_stretches(each_part, whole, rate)
+        if name == SAMPLES:
+            joined[name] = join_touching(joined[name])
+            continue
+        lost = max(_growth(part.stretches) for part in each_part) - _growth(joined[name])
+        if lost > 1e-3 and name != ENERGY:
+            # No fewer happened than one recording counted.
+            joined[name].append(Stretch(0, 0, lost))
+            exact = False
+        bridged = counts.duration(joined[name]) > sum(
+            counts.duration(p.stretches) for p in each_part
+        )
+        if not exact or (untimed and (overlapped or bridged)):
+            estimated.add(name)
+    # Another recording's counter may have replaced all that was integrated from power.
+    replaced = all(stretch.last is not None for stretch in joined.get(ENERGY, ()))
+    for each, part in zip(gpus, parts[ENERGY], strict=True):
+        superseded = replaced and any(stretch.last is None for stretch in part.stretches)
+        estimated |= set(each.estimated) - {SHARE, *[ENERGY] * superseded}
+
+    sources = {each.energy_source for each in gpus} - {None}
+    source = "mixed" if ENERGY in estimated else "counter" if sources else None
+    weights = first_seconds([_times(part) for part in parts[SAMPLES]])
+    figures = _means(gpus, weights)
+    figures["energy_source"] = "integrated" if sources == {"integrated"} else source
+    gpu = replace(
+        gpu,
+        **figures,
+        readings=_readings(gpus, weights),
+        estimated=tuple(sorted(estimated)),
+        unseen_seconds=_unseen_gauges(gpu.seconds or 0, gpus, weights, {*joined, SHARE, "health"}),
+    )
+    return counts.with_counts(gpu, joined, xids)
+
+
+def _times(part: Part) -> list[Span]:
+    return [(stretch.start_seconds, stretch.end_seconds) for stretch in part.stretches]
+
+
+def _growth(stretches: Iterable[Stretch]) -> float:
+    return sum(stretch.growth for stretch in stretches)
+
+
+def _last_sample(gpus: Sequence[GpuReport]) -> float | None:
+    """Older records do not say, and are taken to have been sampled to their end."""
+    sampled = (gpu for gpu in gpus if gpu.samples)
+    return known_max(g.last_sample_timestamp_seconds or g.end_timestamp_seconds for g in sampled)
+
+
+def _means(parts: Sequence[Figures], weights: Sequence[float]) -> dict[str, Any]:
+    pairs = list(zip(parts, weights, strict=True))
+    return {
+        **{name: mean_range((getattr(p, name), w) for p, w in pairs) for name in RANGES},
+        "max_memory_used_bytes": known_max(part.max_memory_used_bytes for part in parts),
+        "slowed_ratio": {
+            reason: weighted_mean((p.slowed_ratio.get(reason), w) for p, w in pairs)
+            for reason in SLOWDOWNS
+        },
+        "idle_ratio": weighted_mean((part.idle_ratio, w) for part, w in pairs),
+    }
+
+
+def _readings(gpus: Sequence[GpuReport], weights: Sequence[float]) -> dict[str, dict[str, float]]:
+    """Each key says how it is merged, so a reading that this release lacks is merged too."""
+    found: defaultdict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
+    for gpu, weight in zip(gpus, weights, strict=True):
+        for name, total in gpu.readings.items():
+            for key in total:
+                found[name, key].append((total[key], weight))
+    merged: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for (name, key), pairs in found.items():
+        values = [value for value, _ in pairs]
+        if key == "avg":
+            merged[name][key] = weighted_mean(pairs) or 0.0
+        elif key == "bits":
+            merged[name][key] = reduce(or_, map(int, values))
+        elif key in ("max", "min"):
+            merged[name][key] = max(values) if key == "max" else min(values)
+    return merged
+
+
+def _unseen_gauges(
+    seconds: float, gpus: Sequence[GpuReport], weights: Sequence[float], counted: Iterable[str]
+) -> Mapping[str, float]:
+    """The time that each sampled reading leaves out. Records do not say when that was."""
+    had = [{*gpu.readings, *(name for name in RANGES if getattr(gpu, name))} for gpu in gpus]
+    anywhere = set().union(*had)
+    marked = {name for gpu in gpus for name in gpu.unseen_seconds} & anywhere
+    unseen = {}
+    for name in (marked | (anywhere - anywhere.intersection(*had))).difference(counted):
+        seen = [
+            (gpu.seconds or 0) - gpu.unseen_seconds.get(name, 0) if name in names else 0
+            for gpu, names in zip(gpus, had, strict=True)
+        ]
+        missed = seconds - max(*seen, sum(map(min, seen, weights)))
+        if missed > SLACK_SECONDS:
+            unseen[name] = round(missed, 3)
+    return unseen
+
+
+def _with_share(gpu: GpuReport, gpus: Sequence[GpuReport], new: Sequence[float]) -> GpuReport:
+    """Add who else used the card, and the job's share of its energy."""
+    own = {process.pid for each in gpus for process in each.processes if process.attributed}
+    strangers = {pid for each in gpus for pid in each.other_pids}
+    answers = [each.shared for each in gpus]
+    shared = True if True in answers else None if None in answers else False
+    share, exact = _share(gpu.energy_joules, gpus, new)
+    if strangers and strangers <= own and not gpu.parent_uuid:
+        # Each task took the job's other tasks for strangers. A full list may hide a real one.
+        if any(len(each.other_pids) >= MAX_PROCESSES for each in gpus):
+            shared = None
+        else:
+            shared, share, exact = False, gpu.energy_joules, True
+    if share is not None:
+        if not exact or ENERGY in gpu.estimated or any(SHARE in g.estimated for g in gpus):
+            gpu = replace(gpu, estimated=tuple(sorted({*gpu.estimated, SHARE})))
+        if missed := gpu.unseen_seconds.get(ENERGY):
+            gpu = replace(gpu, unseen_seconds={**gpu.unseen_seconds, SHARE: missed})
+    others = tuple(sorted(strangers - own))[:MAX_PROCESSES]
+    return replace(gpu, shared=shared, energy_share_joules=share, other_pids=others)
+
+
+def _share(
+    joules: float | None, gpus: Sequence[GpuReport], new: Sequence[float]
+) -> tuple[float | None, bool]:
+    """The job's part of ``joules``, and whether it is exact."""
+    known = [(gpu, part) for gpu, part in zip(gpus, new, strict=True) if gpu.energy_joules]
+    if not joules or not known or any(gpu.energy_share_joules is None for gpu, _ in known):
+        return (0.0 if joules == 0 else None), True
+    share = divided = 0.0
+    pids: set[int] = set()
+    uuids: set[str | None] = set()
+    repeats = []
+    for gpu, part in known:
+        own = {process.pid for process in gpu.processes if process.attributed}
+        # With no process, each recording of one GPU has counted the same idle time as its own.
+        if part == 1 or (pids.isdisjoint(own) and (pids or own or gpu.uuid not in uuids)):
+            share += gpu.energy_share_joules or 0
+            divided += (gpu.energy_joules or 0) * part
+        else:
+            repeats.append(gpu)
+        pids |= own
+        uuids.add(gpu.uuid)
+    # What is left was counted twice, or by nobody: it is divided as the rest was.
+    blind = [gpu for gpu in gpus if ENERGY in gpu.unseen_seconds]
+    rest = max(joules - divided, 0) if repeats or blind else 0
+    like = repeats or [gpu for gpu, _ in known]
+    ratios = [(gpu.energy_share_joules or 0) / (gpu.energy_joules or 1) for gpu in like]
+    share += rest * sum(ratios) / len(ratios)
+    return round(min(share, joules), 3), rest < joules / 100 or (min(ratios) > 0.999 and not blind)
+
+
+def _processes(parts: Iterable[tuple[GpuReport | DcgmFigures, float]]) -> tuple[ProcessReport, ...]:
+    """Each recording comes with the part of it that no earlier one covers."""
+    by_pid: defaultdict[int, list[tuple[ProcessReport, float]]] = defaultdict(list)
+    for recording, new in parts:
+        for process in recording.processes:
+            earlier = by_pid[process.pid]
+            earlier.append((process, (process.seconds or 0.0) * (new if earlier else 1)))
+    return longest_lived(
+        replace(
+            max(pairs, key=lambda pair: pair[0].attributed)[0],
+            seconds=round(sum(seconds for _, seconds in pairs), 3),
+            max_memory_used_bytes=known_max(p.max_memory_used_bytes for p, _ in pairs),
+            sm_utilization_ratio=weighted_mean((p.sm_utilization_ratio, w) for p, w in pairs),
+            memory_utilization_ratio=weighted_mean(
+                (p.memory_utilization_ratio, w) for p, w in pairs
+            ),
+        )
+        if len(pairs) > 1
+        else pairs[0][0]
+        for pairs in by_pid.values()
     )
 
 
-def _join_overlapping(a: GpuReport, b: GpuReport) -> GpuReport:
-    """Either may have gaps from an earlier merge, and the other may lie in one."""
-    both, seconds = held([a, b]), b.seconds or 0.0
-    beyond = length(both) - length(held([a]))
-    new = min(beyond / seconds, 1) if beyond < seconds - ROUNDING_SECONDS else 1.0
-    tail = (b.end_timestamp_seconds or 0) - (a.end_timestamp_seconds or 0)
-    joined = _join(a, b, new, runs_on=0 < new < 1 and abs(tail - beyond) <= ROUNDING_SECONDS)
-    counters = joined.last_counters
-    # The one that ends last may have been blind since before the other's end. If it was not, a
-    # lower counter of its own means that the driver was restarted.
-    if _blind_seconds(b if tail > 0 else a) > ROUNDING_SECONDS:
-        counters = {name: max(g.last_counters.get(name, 0) for g in (a, b)) for name in counters}
-    return replace(joined, spans=tuple(both), last_counters=counters)
-
-
-def _join(a: GpuReport, b: GpuReport, new: float = 1.0, *, runs_on: bool = False) -> GpuReport:
-    """``new``: the share of ``b`` that lies outside ``a``. ``runs_on``: from the end of ``a``."""
-    joined = _figures(a, b, new)
-    exact = _by_counters(a, b) if runs_on else {}
-    joined |= exact
-    joules, timed, source = _energy(a, b, new, joined["energy_joules"], "energy_joules" in exact)
-    if joules is not None:
-        joined["energy_joules"], joined["energy_seconds"] = joules, round(timed, 3)
-        joined["power_watts"] = mean_power(joined["power_watts"], joules, timed)
-    processes = _processes(a.processes, b.processes, new)
-    pids = [{p.pid for p in gpu.processes if p.attributed} for gpu in (a, b)]
-    shared = (a.shared, b.shared)
-    xids = None
-    if a.xids is not None or b.xids is not None:
-        first, second = a.xids or {}, b.xids or {}
-        xids = {
-            code: _events(first.get(code), second.get(code), new) or 0 for code in {*first, *second}
-        }
-    last = b if (b.end_timestamp_seconds or 0) > (a.end_timestamp_seconds or 0) else a
-    # With no process, each recording of one GPU has counted the same idle time as its own.
-    apart = not pids[0] & pids[1] and (any(pids) or a.uuid != b.uuid)
-    verdicts = [gpu.verdict for gpu in (a, b) if gpu.verdict]
-    joined |= {
-        "index": _agreed(a.index, b.index),
-        "state": last.state,
-        "recorders": tuple(sorted({*a.recorders, *b.recorders})),
-        "start_timestamp_seconds": a.start_timestamp_seconds or b.start_timestamp_seconds,
-        "end_timestamp_seconds": last.end_timestamp_seconds,
-        "energy_source": source,
-        "energy_share_joules": _share(a, b, joined["energy_joules"], apart),
-        "shared": True if True in shared else None if None in shared else False,
-        "xids": xids,
-        "xid_errors": None if xids is None else sum(xids.values()),
-        "processes": processes,
-        "other_pids": tuple(sorted({*a.other_pids, *b.other_pids}))[:_MOST_OTHER_PIDS],
-        "last_counters": last.last_counters,
-        "dcgm": _dcgm(a.dcgm, b.dcgm, new),
-        "verdict": Verdict.worst(verdicts) if verdicts else None,
-        "stress": b.stress or a.stress,
-        "bench": b.bench or a.bench,
-    }
-    return replace(a, **joined)
-
-
-def _energy(
-    a: GpuReport, b: GpuReport, new: float, joules: float | None, counted: bool
-) -> tuple[float | None, float, str | None]:
-    """Joules, the seconds that they account for, and their source.
-
-    ``joules`` is the sum of both: by the counters if ``counted``, else in proportion to time.
-    """
-    source = a.energy_source or b.energy_source
-    if new and b.energy_source not in (None, source):
-        source = "mixed"
-    first, second = energy_seconds(a), energy_seconds(b)
-    if (b.energy_joules or 0) > (joules or 0) or a.energy_joules is None:
-        # The first was blind for a part of the time that both cover.
-        return b.energy_joules, second, b.energy_source
-    if counted:
-        # The counter ran from one's last reading to the other's. Each may precede its end.
-        beyond = (b.seconds or 0) * new
-        least, most = beyond - _blind_seconds(b), min(beyond + _blind_seconds(a), second)
-        by_energy = second * ((joules or 0) - a.energy_joules) / (b.energy_joules or 1)
-        return joules, max(first + min(max(by_energy, least), most), second), source
-    return joules, first + second * new, "mixed" if source == "counter" and 0 < new < 1 else source
-
-
-def _blind_seconds(gpu: GpuReport) -> float:
-    return max((gpu.seconds or 0) - energy_seconds(gpu), 0)
-
-
-def _figures(a: Figures, b: Figures, new: float) -> dict[str, Any]:
-    """``new`` is the share of ``b`` that lies beyond ``a``."""
-    seconds = (a.seconds or 0.0) + (b.seconds or 0.0) * new
-    # Within ``a`` too, ``b`` adds what it sampled beyond all that ``a`` did.
-    seen, also = sampled_seconds(a), sampled_seconds(b)
-    weights = seen, also * new + max(also * (1 - new) - seen, 0)
-    coverage = known_max([a.coverage_ratio, b.coverage_ratio])
-    if coverage is not None and seconds:
-        coverage = round(min(sum(weights) / seconds, 1), 4)
-
-    def mean(first: float | None, second: float | None) -> float | None:
-        return weighted_mean(zip((first, second), weights, strict=True))
-
-    def added(first: float | None, second: float | None) -> float | None:
-        if first is None or second is None:
-            return second if first is None else first
-        return round(first + second * new, 3)
-
-    samples = added(a.samples, b.samples)
-    return {
-        "seconds": round(seconds, 3),
-        "energy_joules": added(a.energy_joules, b.energy_joules),
-        "max_memory_used_bytes": known_max([a.max_memory_used_bytes, b.max_memory_used_bytes]),
-        **{
-            n: mean_range(zip((getattr(a, n), getattr(b, n)), weights, strict=True)) for n in RANGES
-        },
-        **{n: _events(getattr(a, n), getattr(b, n), new) for n in (*ERROR_COUNTS, "xid_errors")},
-        "slowed_ratio": {r: mean(a.slowed_ratio.get(r), b.slowed_ratio.get(r)) for r in SLOWDOWNS},
-        "idle_ratio": mean(a.idle_ratio, b.idle_ratio),
-        "samples": None if samples is None else round(samples),
-        "coverage_ratio": coverage,
-        "health": worst_health([a.health, b.health]),
-    }
-
-
-def _by_counters(a: GpuReport, b: GpuReport) -> dict[str, Any]:
-    """Both read the same hardware counters, whose growth from one end to the next is exact."""
-    exact = {}
-    for name in ("energy_joules", *ERROR_COUNTS):
-        first, second = getattr(a, name), getattr(b, name)
-        if name in a.last_counters and name in b.last_counters and None not in (first, second):
-            step = min(max(b.last_counters[name] - a.last_counters[name], 0), second)
-            exact[name] = round(first + step, 3) if name == "energy_joules" else int(first + step)
-    return exact
-
-
-def _events(first: int | None, second: int | None, new: float) -> int | None:
-    # Recordings that mostly overlap saw the same events.
-    return known_sum([first, second]) if new > 0.5 else known_max([first, second])
-
-
-def _share(a: GpuReport, b: GpuReport, joules: float | None, apart: bool) -> float | None:
-    """``apart``: each counted processes that the other did not."""
-    first, second = a.energy_share_joules, b.energy_share_joules
-    if first is None or second is None or joules is None:
+def _dcgm(gpus: Sequence[GpuReport], new: Sequence[float]) -> DcgmFigures | None:
+    """DCGM's statistics have no counters to merge by, so overlaps count in proportion to time."""
+    pairs = [(gpu.dcgm, part) for gpu, part in zip(gpus, new, strict=True) if gpu.dcgm]
+    if not pairs:
         return None
-    if not apart and b.energy_joules:
-        second *= (joules - (a.energy_joules or 0)) / b.energy_joules
-    return round(min(first + second, joules), 3)
-
-
-def _processes(
-    first: Iterable[ProcessReport], second: Iterable[ProcessReport], new: float
-) -> tuple[ProcessReport, ...]:
-    by_pid = {process.pid: process for process in first}
-    for b in second:
-        a = by_pid.setdefault(b.pid, b)
-        if a is not b:
-            weights = a.seconds or 0.0, (b.seconds or 0.0) * new
-            means: dict[str, Any] = {
-                name: weighted_mean(zip((getattr(a, name), getattr(b, name)), weights, strict=True))
-                for name in ("sm_utilization_ratio", "memory_utilization_ratio")
-            }
-            by_pid[b.pid] = replace(
-                a if a.attributed else b,
-                seconds=round(sum(weights), 3),
-                max_memory_used_bytes=known_max([a.max_memory_used_bytes, b.max_memory_used_bytes]),
-                **means,
-            )
-    return longest_lived(by_pid.values())
-
-
-def _dcgm(a: DcgmFigures | None, b: DcgmFigures | None, new: float) -> DcgmFigures | None:
-    if a is None or b is None:
-        one = a or b
-        return replace(one, partial=True) if one and (new if a else new > 0.05) else one
-    processes = _processes(a.processes, b.processes, new)
+    parts = [dcgm for dcgm, _ in pairs]
+    figures = _means(parts, [(dcgm.seconds or 0) * part for dcgm, part in pairs])
+    for name in ("seconds", ENERGY, *ERROR_COUNTS, XIDS):
+        known = [(value, part) for d, part in pairs if (value := getattr(d, name)) is not None]
+        if known:
+            total = max(sum(value * part for value, part in known), max(known)[0])
+            figures[name] = round(total, 3) if name in ("seconds", ENERGY) else round(total)
+    uneven = any(0.05 < part < 1 for _, part in pairs)
+    lacking = any(not gpu.dcgm and part > 0.05 for gpu, part in zip(gpus, new, strict=True))
+    processes = _processes(pairs)
     return DcgmFigures(
-        **_figures(a, b, new),
+        **figures,
+        health=worst_health([dcgm.health for dcgm in parts]),
+        estimated=tuple(name for name in (ENERGY, XIDS) if uneven and figures.get(name)),
         process_count=len(processes) or None,
         processes=processes,
-        partial=a.partial or b.partial,
-        dropped=tuple(dict.fromkeys(a.dropped + b.dropped)),
-        disagreements=tuple(dict.fromkeys(a.disagreements + b.disagreements))[:8],
+        partial=lacking or any(dcgm.partial for dcgm in parts),
+        dropped=tuple(dict.fromkeys(name for dcgm in parts for name in dcgm.dropped)),
+        disagreements=tuple(dict.fromkeys(t for dcgm in parts for t in dcgm.disagreements))[:8],
     )
 
 
-def _agreed(a: Indices, b: Indices) -> Indices:
+def _agreed(indices: Sequence[Indices]) -> Indices:
     """Tasks may number one card differently; then the job as a whole has no such number."""
-    known = {name: {value, vars(b)[name]} - {None} for name, value in vars(a).items()}
+    known = {name: {getattr(i, name) for i in indices} - {None} for name in vars(indices[0])}
     return Indices(**{name: values.pop() for name, values in known.items() if len(values) == 1})
 
 

@@ -1,25 +1,33 @@
 """Many records as one report for each job, across its tasks, nodes and restarts."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import islice
+from typing import Any
 
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import MAX_NOTES, GpuReport, Report
-from gisagent.model.report_results import Verdict
+from gisagent.model.report_results import Reason, Verdict
 from gisagent.records.combine import combine, known_max
 from gisagent.records.spans import Span, held, length, union
 from gisagent.records.summary import summarise
 from gisagent.util.errors import UsageError
 from gisagent.util.hostlist import MAX_NODES, expand_hostlist
 from gisagent.util.text import quoted
+from gisagent.util.words import some
 
 _LEFT_OUT = (
     "Some recordings are left out: they are only in a merged record that repeats others. "
     "Report that file alone to see them."
 )
+_CLOCK_STEPPED = (
+    "The clock of {} was changed during the job. Later times are shown by its earlier setting."
+)
+# Two readings of the clocks are never quite as far apart.
+_CLOCK_STEP_SECONDS = 1.0
 _STALE = (
     "A merged record stands in for a later state of one of its recordings. "
     "Report the records again without the merged one."
@@ -36,9 +44,9 @@ def merge(records: Iterable[Report]) -> list[Report]:
             f"{quoted(kinds[False].job.id)} a real one. Keep the two kinds in separate folders."
         )
     jobs = defaultdict(list)
-    for record in sorted(distinct, key=lambda r: (r.job.start_timestamp_seconds or 0, r.run_ids)):
+    for record in sorted(distinct, key=_started):
         jobs[_identity(record.job)].append(record)
-    return [_merged(parts) for parts in jobs.values()]
+    return [_merged(_on_one_clock(parts)) for parts in jobs.values()]
 
 
 def _distinct(records: Iterable[Report]) -> list[Report]:
@@ -77,17 +85,61 @@ def _identity(job: JobInfo) -> tuple[object, ...]:
     return job.cluster, job.id, job.kind, namer
 
 
+def _on_one_clock(records: Sequence[Report]) -> list[Report]:
+    """Undo a step of a node's wall clock that hides an overlap of recordings, or makes one up."""
+    aligned = []
+    # For each boot of a node: the wall clock less the monotonic one, and the latest end.
+    boots: dict[object, tuple[float, float]] = {}
+    for record in sorted(records, key=lambda record: record.start_monotonic_seconds or 0):
+        start, began = record.job.start_timestamp_seconds, record.start_monotonic_seconds
+        if record.boot_id and start is not None and began is not None:
+            clock, reached = boots.get((record.boot_id, record.hosts), (0, -math.inf))
+            step = start - began - clock
+            # A step between recordings that are apart by both clocks may be a suspend.
+            if abs(step) > _CLOCK_STEP_SECONDS and min(start, began + clock) < reached:
+                record = _earlier(record, step)
+            else:
+                clock += step
+            boots[record.boot_id, record.hosts] = clock, max(reached, _end(record))
+        aligned.append(record)
+    return sorted(aligned, key=_started)
+
+
+def _earlier(record: Report, seconds: float) -> Report:
+    def moved(value: JobInfo | GpuReport) -> dict[str, Any]:
+        names = (row.name for row in fields(value) if row.name.endswith("_timestamp_seconds"))
+        return {n: round(t - seconds, 3) for n in names if (t := getattr(value, n)) is not None}
+
+    gpus = tuple(
+        replace(gpu, **moved(gpu), spans=tuple((a - seconds, b - seconds) for a, b in gpu.spans))
+        for gpu in record.gpus
+    )
+    notes = (_CLOCK_STEPPED.format(some(record.hosts)), *record.notes)
+    return replace(record, job=replace(record.job, **moved(record.job)), gpus=gpus, notes=notes)
+
+
+def _started(record: Report) -> tuple[float, tuple[str, ...]]:
+    return record.job.start_timestamp_seconds or 0, record.run_ids
+
+
 def _merged(records: Sequence[Report]) -> Report:
-    by_gpu: defaultdict[tuple[str, str | None], list[GpuReport]] = defaultdict(list)
+    by_gpu: defaultdict[object, list[GpuReport]] = defaultdict(list)
+    named = {host for record in records for host in record.hosts}
     for record in records:
         for gpu in record.gpus:
-            by_gpu[gpu.host, gpu.uuid or gpu.bus_id].append(gpu)
-    hosts = sorted({*(h for r in records for h in r.hosts), *(h for h, _ in by_gpu)}, key=_natural)
+            # A UUID is one card, also where containers give its node several names.
+            by_gpu[gpu.uuid or (gpu.host, gpu.bus_id)].append(gpu)
+            named.add(gpu.host)
+    hosts = sorted(named, key=_natural)
     place = {host: number for number, host in enumerate(hosts)}
     gpus = sorted(map(combine, by_gpu.values()), key=lambda g: (place[g.host], g.bus_id or ""))
     verdicts = [record.verdict for record in records if record.verdict]
     missing = _missing_nodes(records)
-    notes = dict.fromkeys(() if missing else _missing_tasks([record.job for record in records]))
+    notes = dict.fromkeys(() if missing else _missing_tasks(records))
+    if notes and records[0].job.kind != "job":
+        reason = Reason("missing_tasks", "some of the tasks gave no record", "Run it again.")
+        verdicts.append(Verdict("inconclusive", (reason,)))
+    one_boot = len({(record.boot_id, record.hosts) for record in records}) == 1
     notes |= dict.fromkeys(note for record in records for note in record.notes)
     return summarise(
         Report(
@@ -99,6 +151,8 @@ def _merged(records: Sequence[Report]) -> Report:
             gpus=tuple(gpus),
             verdict=Verdict.worst(verdicts) if verdicts else None,
             notes=tuple(notes)[:MAX_NOTES],
+            boot_id=records[0].boot_id if one_boot else None,
+            start_monotonic_seconds=records[0].start_monotonic_seconds if one_boot else None,
         )
     )
 
@@ -158,13 +212,16 @@ def _missing_nodes(records: Sequence[Report]) -> tuple[str, ...]:
     return tuple(sorted(missing, key=_natural))
 
 
-def _missing_tasks(parts: Sequence[JobInfo]) -> Iterator[str]:
+def _missing_tasks(records: Sequence[Report]) -> Iterator[str]:
     """Where each task is bound to its own card, a node may be present and a card missing."""
-    steps = defaultdict(set)
-    for part in parts:
+    steps: defaultdict[tuple[int, str, str], set[object]] = defaultdict(set)
+    for record in records:
+        part = record.job
+        # A record that was merged before no longer says which tasks it holds.
+        given = record.run_ids if part.task is None and len(record.run_ids) > 1 else [part.task]
         # Tasks that name themselves, or a block of their own, expect no peers.
         if part.step and part.nodes and part.id == part.labels.get("slurm_job_id"):
-            steps[part.restart, part.step, part.labels.get("step_tasks", "")].add(part.task)
+            steps[part.restart, part.step, part.labels.get("step_tasks", "")].update(given)
     for (_, step, count), tasks in steps.items():
         if re.fullmatch(r"[0-9]{1,9}", count) and len(tasks) < int(count):
             yield (

@@ -36,7 +36,26 @@ def length(spans: Iterable[Span]) -> float:
     return round(sum(end - start for start, end in spans), 3)
 
 
-def stretches(gpus: Iterable[GpuReport]) -> list[list[GpuReport]]:
+def contains(spans: Iterable[Span], start: float, end: float) -> bool:
+    return any(a - ROUNDING_SECONDS <= start and end <= b + ROUNDING_SECONDS for a, b in spans)
+
+
+def overlap(spans: Iterable[Span], start: float, end: float) -> float:
+    """The time from ``start`` to ``end`` that lies in spans that do not overlap."""
+    return sum(max(min(b, end) - max(a, start), 0) for a, b in spans)
+
+
+def outside(spans: Iterable[Span], start: float, end: float) -> Iterator[Span]:
+    """The parts of the time from ``start`` to ``end`` that lie in none of the sorted spans."""
+    for a, b in spans:
+        if start < min(a, end):
+            yield start, min(a, end)
+        start = max(start, b)
+    if start < end:
+        yield start, end
+
+
+def overlapping(gpus: Iterable[GpuReport]) -> list[list[GpuReport]]:
     """In order of time, in groups of which each ends before the next begins."""
     groups: list[list[GpuReport]] = []
     reached = -math.inf

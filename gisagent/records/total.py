@@ -1,6 +1,6 @@
 """Several GPUs' figures as one: sums of what adds up, and means of the rest."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +15,7 @@ from gisagent.records.combine import (
     sampled_seconds,
     worst_health,
 )
-from gisagent.records.spans import held, length, stretches, sums_over_time
+from gisagent.records.spans import held, length, overlapping, sums_over_time
 from gisagent.records.totals.running import around, weighted_mean
 
 # A job's tasks begin and end this far apart, which is no fall in its power.
@@ -26,12 +26,16 @@ def total_of(gpus: Sequence[GpuReport]) -> Total:
     # Slices repeat their card's energy and errors, which must count once.
     by_card = defaultdict(list)
     for gpu in gpus:
-        by_card[gpu.host, gpu.parent_uuid or gpu.uuid or gpu.bus_id].append(gpu)
+        by_card[gpu.parent_uuid or gpu.uuid or (gpu.host, gpu.bus_id)].append(gpu)
     cards = [combine(parts) for parts in by_card.values()]
     seen = [(gpu, sampled_seconds(gpu)) for gpu in gpus]
+    unseen: Counter[str] = Counter()
+    for card in cards:
+        unseen.update(card.unseen_seconds)
+    sums = {n: known_sum(getattr(c, n) for c in cards) for n in (*ERROR_COUNTS, "xid_errors")}
     figures: dict[str, Any] = {
         **{name: mean_range((getattr(g, name), time) for g, time in seen) for name in RANGES},
-        **{n: known_sum(getattr(c, n) for c in cards) for n in (*ERROR_COUNTS, "xid_errors")},
+        **{name: None if name in unseen and not count else count for name, count in sums.items()},
         "power_watts": _summed_power(cards),
     }
     joules = known_sum(card.energy_joules for card in cards)
@@ -52,6 +56,8 @@ def total_of(gpus: Sequence[GpuReport]) -> Total:
         samples=known_sum(gpu.samples for gpu in gpus),
         coverage_ratio=weighted_mean((gpu.coverage_ratio, gpu.seconds) for gpu in gpus),
         health=worst_health([gpu.health for gpu in gpus]),
+        estimated=tuple(sorted({name for card in cards for name in card.estimated})),
+        unseen_seconds={name: round(unseen[name], 3) for name in sorted(unseen)},
         gpu_count=len(gpus),
         gpu_seconds=round(sum(gpu.seconds or 0.0 for gpu in gpus), 3),
         cards_without_energy=sum(card.energy_joules is None for card in cards),
@@ -72,7 +78,7 @@ def _summed_power(cards: Sequence[GpuReport]) -> Range | None:
     # The mean is over the time in which any card's energy is known.
     seconds = sum(
         length(held(group)) * max(energy_seconds(card) / (card.seconds or 1) for card in group)
-        for group in stretches(card for card, _ in known)
+        for group in overlapping(card for card, _ in known)
     )
     mean = sum((p.avg or 0) * (energy_seconds(c) / seconds if seconds else 1) for c, p in known)
     if any(power.max is None or power.min is None for _, power in known):

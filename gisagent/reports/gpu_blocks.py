@@ -1,7 +1,8 @@
-"""What is said of one GPU."""
+"""The facts and tables of one GPU in a report."""
 
 from collections.abc import Callable, Iterator
 
+from gisagent.insight import marks
 from gisagent.model.report import SLOWDOWNS, DcgmFigures, Figures, GpuReport, Range
 from gisagent.reports.blocks import Block, Table, without_empty_columns
 from gisagent.util.words import UNKNOWN, duration, percent, plural, scaled, size
@@ -27,6 +28,14 @@ def byte_rate(value: float | None) -> str:
 
 def count(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:,.0f}"
+
+
+def joules(figures: Figures, key: str = "energy_joules") -> str:
+    return marks.marked(figures, key, scaled(getattr(figures, key), "J"))
+
+
+def mark_facts(figures: Figures) -> dict[str, str]:
+    return {"Estimated": marks.names(figures.estimated), "Not seen": marks.unseen(figures)}
 
 
 READINGS: dict[str, tuple[str, Writer]] = {
@@ -63,11 +72,13 @@ _ENERGY_SOURCES = {
 
 def gpu_facts(gpu: GpuReport) -> list[tuple[str, str]]:
     indices = [(name, getattr(gpu.index, key)) for key, name in _INDICES.items()]
-    spent = f"{scaled(gpu.energy_joules, 'J')} {_ENERGY_SOURCES[gpu.energy_source]}".strip()
+    spent = f"{joules(gpu)} {_ENERGY_SOURCES[gpu.energy_source]}".strip()
+    if gpu.energy_joules is not None and "energy_joules" in gpu.unseen_seconds:
+        spent += f", for {duration(gpu.energy_seconds)} of {duration(gpu.seconds)}"
     if gpu.parent_uuid:
         spent += ", for the whole card"
     if gpu.shared:
-        spent += f"; shared, this job's part {scaled(gpu.energy_share_joules, 'J')}"
+        spent += f"; shared, this job's part {joules(gpu, 'energy_share_joules')}"
     if gpu.dcgm and gpu.dcgm.energy_joules is not None:
         partial = ", for a part of the job" if gpu.dcgm.partial else ""
         spent += f" (DCGM: {scaled(gpu.dcgm.energy_joules, 'J')}{partial})"
@@ -84,6 +95,7 @@ def gpu_facts(gpu: GpuReport) -> list[tuple[str, str]]:
         "Slowed by": _slowdowns(gpu),
         "Errors": _errors(gpu),
         "Health": _health(gpu) + (f" (DCGM: {_health(gpu.dcgm)})" if gpu.dcgm else ""),
+        **mark_facts(gpu),
         "Sampled": f"{plural(gpu.samples or 0, 'sample')} in {duration(gpu.seconds)}, "
         f"{percent(gpu.coverage_ratio)} coverage{sources and f', by {sources}'}",
     }
@@ -130,12 +142,16 @@ def _slowdowns(gpu: GpuReport) -> str:
 def _errors(gpu: GpuReport) -> str:
     codes = ", ".join(map(str, sorted(gpu.xids or ())))
     counts = {
-        "single-bit ECC": gpu.correctable_ecc_errors,
-        "double-bit ECC": gpu.uncorrectable_ecc_errors,
-        "PCIe replays": gpu.pcie_replays,
-        "XIDs": gpu.xid_errors,
+        "single-bit ECC": "correctable_ecc_errors",
+        "double-bit ECC": "uncorrectable_ecc_errors",
+        "PCIe replays": "pcie_replays",
+        "XIDs": "xid_errors",
     }
-    known = ", ".join(f"{name} {n:,}" for name, n in counts.items() if n is not None)
+    known = ", ".join(
+        f"{name} {'unknown' if n is None else marks.marked(gpu, key, count(n))}"
+        for name, key in counts.items()
+        if (n := getattr(gpu, key)) is not None or key in gpu.unseen_seconds
+    )
     return (known or UNKNOWN) + (codes and f" (code {codes})")
 
 

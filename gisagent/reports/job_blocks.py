@@ -1,16 +1,17 @@
-"""What is said of a job, and in which order."""
+"""The facts, findings and overview of a job in a report."""
 
 import signal
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from gisagent.insight.marks import marked
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import Figures, GpuReport, Range, Report
 from gisagent.records.labels import gpu_labels
 from gisagent.records.total import total_of
 from gisagent.reports.blocks import Block, Remark, Remarks, Table, Tone, without_empty_columns
-from gisagent.reports.gpu_blocks import celsius, watts
+from gisagent.reports.gpu_blocks import celsius, joules, mark_facts, watts
 from gisagent.util.words import (
     UNKNOWN,
     duration,
@@ -54,8 +55,8 @@ def local_time(timestamp: float | None, layout: str = "%Y-%m-%d %H:%M:%S %Z") ->
         return UNKNOWN
 
 
-def energy(joules: float | None) -> str:
-    return UNKNOWN if joules is None else f"{scaled(joules, 'J')} ({scaled(joules / 3600, 'Wh')})"
+def energy(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{scaled(value, 'J')} ({scaled(value / 3600, 'Wh')})"
 
 
 def facts(report: Report) -> list[tuple[str, str]]:
@@ -67,10 +68,10 @@ def facts(report: Report) -> list[tuple[str, str]]:
         "task": job.task,
     }
     models = sorted({gpu.name or "unknown model" for gpu in report.gpus})
-    spent = energy(total.energy_joules)
+    spent = marked(total, "energy_joules", energy(total.energy_joules))
     in_part = any(gpu.shared or gpu.parent_uuid for gpu in report.gpus)
     if in_part and total.energy_share_joules is not None:
-        spent += f", of which this job's share is {scaled(total.energy_share_joules, 'J')}"
+        spent += f", of which this job's share is {joules(total, 'energy_share_joules')}"
     rows = {
         "Started": local_time(job.start_timestamp_seconds),
         "Ended" if job.complete else "Last seen": local_time(job.end_timestamp_seconds),
@@ -82,6 +83,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
         "GPUs": f"{total.gpu_count:,}: {some(models, 3)}" if models else "none",
         "Energy": spent if models else "",
         "Health": total.health.state if models and not report.verdict else "",
+        **mark_facts(total),
     }
     return [(name, value) for name, value in rows.items() if value]
 
@@ -102,7 +104,7 @@ def _of(name: str, part: str, write: Callable[[float | None], str]) -> Callable[
 
 
 _OVERVIEW: dict[str, Callable[[Figures], str]] = {
-    "Energy": lambda figures: scaled(figures.energy_joules, "J"),
+    "Energy": joules,
     "Mean power": _of("power_watts", "avg", watts),
     "Busy time": _of("utilization_ratio", "avg", percent),
     "SM activity": _of("sm_activity_ratio", "avg", percent),

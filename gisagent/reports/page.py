@@ -8,7 +8,7 @@ from gisagent import __version__
 from gisagent.model.report import Range, Report
 from gisagent.records.labels import gpu_labels
 from gisagent.reports.blocks import Block, Remarks, Table, Tone
-from gisagent.reports.gpu_blocks import gpu_facts, gpu_tables, watts
+from gisagent.reports.gpu_blocks import gpu_facts, gpu_tables, joules, watts
 from gisagent.reports.job_blocks import MAX_GPU_ROWS, ending, facts, findings, overview, title
 from gisagent.reports.plots import plots
 from gisagent.reports.ranking import Ranking
@@ -20,7 +20,7 @@ from gisagent.reports.result_blocks import (
 )
 from gisagent.reports.text import SIMULATED
 from gisagent.util.text import printable
-from gisagent.util.words import duration, percent, plural, scaled, size
+from gisagent.util.words import duration, percent, plural, size
 
 _TONES: dict[str, Tone] = {
     **dict.fromkeys(("pass", "healthy"), "good"),
@@ -63,7 +63,7 @@ def _job(report: Report) -> Iterator[str]:
     tiles = {
         "Duration": duration(job.seconds),
         "GPUs": f"{total.gpu_count:,}",
-        "Energy": scaled(total.energy_joules, "J"),
+        "Energy": joules(total),
         "Mean power": watts((total.power_watts or Range()).avg),
         "Busy time": percent((total.utilization_ratio or Range()).avg),
         "Peak memory": size(total.max_memory_used_bytes),

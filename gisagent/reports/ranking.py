@@ -51,7 +51,7 @@ def rank(reports: Sequence[Report], outlier_percent: float) -> list[Ranking]:
             ):
                 for contest, rate in _rates(gpu, layout.get(gpu.parent_uuid, ())):
                     if rate >= 1:
-                        contests[contest][gpu.host, gpu.uuid] = rate, label, gpu
+                        contests[contest][gpu.uuid or (gpu.host, gpu.bus_id)] = rate, label, gpu
     if len({gpu.host for entries in contests.values() for _, _, gpu in entries.values()}) < 2:
         return []
     return [

@@ -1,8 +1,9 @@
 """Reports in each format."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from gisagent.insight import marks
 from gisagent.model.report import FORMAT_VERSION, Report
 from gisagent.reports.dcgmi import as_dcgmi
 from gisagent.reports.page import as_html
@@ -13,6 +14,7 @@ from gisagent.settings import Settings
 from gisagent.util.errors import UsageError
 from gisagent.util.text import quoted, suggestion
 from gisagent.util.typed_json import encode
+from gisagent.util.words import some
 
 FORMATS = ("text", "json", "csv", "html", "dcgmi")
 
@@ -23,6 +25,23 @@ def parse_format(text: str) -> str:
     if name not in FORMATS:
         raise UsageError(f"there is no format {quoted(text)}. {suggestion(name, FORMATS)}")
     return name
+
+
+def caveats(report: Report, format: str) -> Iterator[str]:
+    """What a format has no place for, to follow the job's name in a warning."""
+    if report.missing_nodes and format in ("csv", "dcgmi"):
+        yield f"has no record from {some(report.missing_nodes)}"
+    if format == "dcgmi":
+        if report.simulated:
+            yield "was simulated"
+        if not report.job.complete:
+            yield "has an incomplete record"
+        if report.total.estimated:
+            yield f"has figures that are estimates: {marks.names(report.total.estimated)}"
+        if report.total.unseen_seconds:
+            yield f"has figures that leave out time not seen: {marks.unseen(report.total)}"
+        if any(gpu.index.dcgm is None for gpu in report.gpus):
+            yield "has GPUs with no DCGM ID: their 'GPU ID' is the NVML index that the job saw"
 
 
 def render(

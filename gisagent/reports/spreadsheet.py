@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from operator import attrgetter
@@ -30,7 +31,10 @@ _GPU = (
     *(f"stress.{name}" for name in (*_STRESS, "memory_tested_bytes", "memory_errors")),
     *(f"bench.flops_per_second.{dtype}.value" for dtype in _DTYPES),
     *(f"bench.{n}_bytes_per_second.value" for n in ("memory", "host_to_device", "device_to_host")),
+    *("energy_seconds", "estimated", "unseen_seconds"),
 )
+# Where a cell would start like a formula, also for a spreadsheet that splits at ";" or a tab.
+_FORMULA = re.compile(r'(^|[;\t])(?=[\s"]*[-=+@])')
 COLUMNS = (
     *(f"job_{name}" for name in _JOB),
     "simulated",
@@ -63,10 +67,10 @@ def _at(gpu: GpuReport, path: Sequence[str]) -> object:
 def _cell(value: object) -> object:
     if isinstance(value, bool):
         return "true" if value else "false"
+    if isinstance(value, Mapping):
+        value = tuple(f"{name}:{item}" for name, item in value.items())
     if isinstance(value, tuple):
         value = " ".join(value)
     if isinstance(value, str):
-        # A spreadsheet would run text that starts like a formula.
-        text = printable(value)
-        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+        return _FORMULA.sub(r"\1'", printable(value))
     return value

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from gisagent.model.report import Range, Report
 from gisagent.records.labels import gpu_labels
 from gisagent.reports.blocks import Block, Remarks, Table
-from gisagent.reports.gpu_blocks import gpu_facts, gpu_tables
+from gisagent.reports.gpu_blocks import gpu_facts, gpu_tables, joules
 from gisagent.reports.job_blocks import facts, findings, overview, title
 from gisagent.reports.ranking import Ranking
 from gisagent.reports.result_blocks import (
@@ -17,7 +17,7 @@ from gisagent.reports.result_blocks import (
     verdict_line,
 )
 from gisagent.util.text import printable
-from gisagent.util.words import duration, percent, plural, scaled, size
+from gisagent.util.words import duration, percent, plural, size
 
 WIDTH = 100
 MAX_DETAILED_GPUS = 16
@@ -56,7 +56,7 @@ def summary_line(report: Report) -> str:
     parts = [
         verdict_line(report),
         f"{plural(total.gpu_count, 'GPU')} for {duration(report.job.seconds)}",
-        total.energy_joules is not None and scaled(total.energy_joules, "J"),
+        total.energy_joules is not None and joules(total),
         (busy := (total.utilization_ratio or Range()).avg) is not None and f"{percent(busy)} busy",
         total.max_memory_used_bytes is not None and f"peak {size(total.max_memory_used_bytes)}",
         bool(report.findings) and plural(len(report.findings), "finding"),

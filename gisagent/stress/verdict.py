@@ -1,4 +1,4 @@
-"""From what the workers and the recorder saw to a verdict for each card."""
+"""Judges each card by what its worker and the recorder saw."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,8 +8,9 @@ from gisagent.insight.outliers import is_crowded, layouts, slow_ones
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.report import GpuReport, Report
 from gisagent.model.report_results import BenchResult, Reason, StressResult, Verdict
+from gisagent.records.counts import XIDS
 from gisagent.settings import Settings
-from gisagent.util.words import plural
+from gisagent.util.words import duration, plural
 
 # A full load that draws less than this share of the limit has not tested the power supply.
 LOW_POWER_RATIO = 0.5
@@ -18,7 +19,7 @@ _WRONG = "Take the card out of service. Undo any overclock and run again; else r
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a GPU's worker found."""
+    """The result of one GPU's worker."""
 
     gpu: Gpu
     findings: Verdict
@@ -56,6 +57,8 @@ def judge(report: Report, outcomes: Sequence[Outcome], settings: Settings) -> Re
         parts = [outcome.findings, *_health(gpu, settings), *slow.get(_place(outcome.gpu), ())]
         parts += _low_power(gpu, outcome.stress)
         verdict = Verdict.worst(parts)
+        if verdict.result == "pass":
+            verdict = Verdict.worst([verdict, *_unheard(gpu)])
         gpus.append(replace(gpu, verdict=verdict, stress=outcome.stress, bench=outcome.bench))
     return replace(report, gpus=tuple(gpus))
 
@@ -78,6 +81,18 @@ def _health(gpu: GpuReport, settings: Settings) -> Iterator[Verdict]:
             yield Verdict("pass", (), (reason,))
 
 
+def _unheard(gpu: GpuReport) -> Iterator[Verdict]:
+    """The reading after the load is checked by itself, so time after the last sample is free."""
+    seconds = gpu.unseen_seconds.get(XIDS, 0)
+    last = gpu.last_sample_timestamp_seconds
+    after = (gpu.end_timestamp_seconds or 0) - last if last else 0
+    heard = gpu.stretches.get(XIDS, ())
+    if seconds and (len(heard) > 1 or seconds > after + 0.01):
+        message = f"its XIDs could not be heard for {duration(seconds)} of the run"
+        step = "Look in dmesg for an XID, and run it again."
+        yield Verdict("inconclusive", (Reason("xids_unheard", message, step),))
+
+
 def _low_power(gpu: GpuReport, stress: StressResult | None) -> Iterator[Verdict]:
     if stress is None or stress.load_power_watts is None or not gpu.power_limit_watts:
         return
@@ -94,7 +109,7 @@ def _low_power(gpu: GpuReport, stress: StressResult | None) -> Iterator[Verdict]
 
 def _speeds(outcome: Outcome) -> Iterator[tuple[str, tuple[object, ...], float]]:
     """(what was measured, what else must agree for a comparison, the rate)"""
-    # At a given power, sound chips differ in speed by more than the margin.
+    # At a given power, healthy chips differ in speed by more than the margin.
     if (stress := outcome.stress) and stress.flops_per_second and not stress.target_power_watts:
         yield str(stress.dtype), stress.shape, stress.flops_per_second
     if bench := outcome.bench:

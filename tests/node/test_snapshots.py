@@ -120,6 +120,22 @@ def test_an_impossible_value_is_dropped_and_counted(node, opened, percent):
     assert snapshot.errors == {("nvml", "invalid_value"): 2}
 
 
+@pytest.mark.parametrize(("watts", "kept"), [(752, None), (130, 130)])
+def test_power_far_above_the_cards_limit_is_dropped_and_an_overshoot_is_kept(
+    simulate, opened, watts, kept
+):
+    laptop = {"model": "rtx3090", "readings": {"power_watts": 9, "power_limit_watts": 80}}
+    fault = {"kind": "reading", "name": "power_watts", "value": watts}
+    simulated = simulate({"cards": [laptop], "faults": [fault]})
+    uuid, live = simulated.cards[0].uuid, opened(simulated)
+    snapshot = eventually(
+        lambda: (s := live.snapshot(detail=[uuid], wait=30)).samples[uuid].extremes and s
+    )
+    sample = snapshot.samples[uuid]
+    assert sample.values.get("power_watts") == sample.extremes.get("power_watts", [None])[0] == kept
+    assert bool(snapshot.errors) == (kept is None)
+
+
 @pytest.mark.case("D2")
 @pytest.mark.parametrize("driver", ["430.64", "460.106.00", "510.47", "535.54.03", "580.178.04"])
 def test_every_drivers_process_list_is_read_with_its_own_layout(simulate, opened, driver):

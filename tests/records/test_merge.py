@@ -11,6 +11,7 @@ from gisagent.model.report import Range
 from gisagent.model.snapshot import GpuProcess
 from gisagent.util.errors import UsageError
 from tests.records.scripted import EPOCH, GIB, card, codes, owning, record, steady
+from tests.reports.results import WRONG, judged, stress
 
 
 def rising(time):
@@ -94,7 +95,7 @@ def test_a_requeued_job_adds_its_attempts_without_the_wait_and_ends_as_the_last_
 def test_a_recording_that_went_blind_hides_no_energy_of_one_within_it():
     blind = record(range(101), lambda time: steady(time) if time < 3 else None)
     [job] = job_reports([blind, record(range(1, 91))])
-    assert (blind.total.energy_joules, job.total.energy_joules) == (600, 89 * 300)
+    assert (blind.total.energy_joules, job.total.energy_joules) == (600, 90 * 300)
 
 
 def test_a_task_that_gave_no_record_is_missed_though_its_node_is_there():
@@ -182,3 +183,27 @@ def test_no_wait_between_recordings_is_in_the_total_however_often_it_is_merged(s
     for merged in (job, *job_reports([job])):
         assert merged.job.seconds == merged.total.seconds == seconds
         assert merged.total.power_watts.avg == approx(300 * len(held) / seconds, rel=1e-4)
+
+
+def test_a_card_that_two_containers_recorded_under_their_own_host_names_is_one_card():
+    [job] = job_reports(record(host=host, cards=[card()]) for host in ("pod-a", "pod-b"))
+    assert (job.total.gpu_count, job.total.energy_joules, job.total.process_count) == (1, 6_000, 1)
+    assert job.hosts == ("pod-a", "pod-b")
+
+
+def test_a_stress_run_that_lacks_a_tasks_record_is_no_pass():
+    step = {"step": "0", "nodes": ("node1",), "labels": {"slurm_job_id": "42", "step_tasks": "2"}}
+    tasks = [judged("node1", [stress(680)], task=n, **step) for n in range(2)]
+    [whole], [part] = job_reports(tasks), job_reports(tasks[1:])
+    assert whole.verdict.result == job_reports([whole])[0].verdict.result == "pass"
+    assert (part.verdict.result, part.verdict.reasons[0].code) == ("inconclusive", "missing_tasks")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_clean_rerun_does_not_hide_the_counts_of_the_stress_run_that_failed(order):
+    results = [stress(680, wrong_results=3) | {"verdict": WRONG}, stress(680)][::order]
+    [job] = job_reports(
+        judged("node1", [result], times=range(30 * n, 30 * n + 9))
+        for n, result in enumerate(results)
+    )
+    assert (job.verdict.result, job.gpus[0].stress.wrong_results) == ("fail", 3)

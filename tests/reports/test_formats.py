@@ -7,7 +7,7 @@ import pytest
 
 from gisagent.model.report_results import Reason, Verdict
 from gisagent.records.store import write_record
-from gisagent.reports.render import FORMATS
+from gisagent.reports.render import FORMATS, render
 from gisagent.util.words import duration, percent, scaled, size
 from tests.records.scripted import card, record
 from tests.reports.results import BENCH, WRONG, judged, stress
@@ -194,3 +194,11 @@ def test_a_reader_that_stops_early_causes_no_error(tmp_path):
 )
 def test_quantities_round_without_misleading(written, expected):
     assert written == expected
+
+
+@pytest.mark.parametrize("name", ["a;=1+1", 'a; "@SUM(1)', "a\t-1;+2"])
+def test_no_csv_cell_is_a_formula_where_a_spreadsheet_splits_at_another_separator(name):
+    text = render([record(name=name)], "csv")
+    for separator in ",;\t":
+        cells = (cell for line in text.splitlines() for cell in line.split(separator))
+        assert not any(cell.lstrip(' "').startswith(tuple("=+-@")) for cell in cells)

@@ -238,3 +238,17 @@ def test_a_cublas_that_never_worked_is_not_blamed_on_the_card():
 def test_a_type_that_this_torch_cannot_multiply_is_not_taken_for_a_broken_cuda(text):
     ending = causes.explain({"event": "error", "stage": "run", "text": text}, started=False)
     assert (ending.result, ending.reasons[0].code) == ("inconclusive", "unsupported")
+
+
+@pytest.mark.parametrize(
+    ("kernel_log", "status", "found"), [(False, 3, {"xids_unheard"}), (True, 0, set())]
+)
+def test_a_run_whose_collector_died_passes_only_if_the_kernel_log_showed_its_xids(
+    simulate, kernel_log, status, found
+):
+    node = simulate({**ONE, "kernel_log": kernel_log})
+    with under_load(node, duration="4") as run:
+        node.simulation.inject("crash")
+        ended, report = run.finish()
+    assert (ended, codes(report)) == (status, found)
+    assert report["total"]["xid_errors"] == (0 if kernel_log else None)

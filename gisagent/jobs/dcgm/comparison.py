@@ -23,14 +23,17 @@ def _disagreements(ours: GpuReport, dcgm: DcgmFigures) -> Iterator[str]:
     missed = min(MISSED_SECONDS / (ours.seconds or MISSED_SECONDS), 1.0)
     power, busy = ours.power_watts or Range(), ours.utilization_ratio or Range()
     peak = power.max or 0.0
-    if _apart(ours.energy_joules, dcgm.energy_joules, TOLERANCE, MISSED_SECONDS * peak):
+    # A figure of ours that is partial or an estimate is no reason to doubt DCGM's.
+    unsure = {*ours.estimated, *ours.unseen_seconds}
+    joules = None if "energy_joules" in unsure else ours.energy_joules
+    if _apart(joules, dcgm.energy_joules, TOLERANCE, MISSED_SECONDS * peak):
         yield f"energy: {dcgm.energy_joules:,.0f} J against {ours.energy_joules:,.0f} J"
     if dcgm.power_watts and _apart(power.avg, dcgm.power_watts.avg, TOLERANCE, missed * peak):
         yield f"mean power: {dcgm.power_watts.avg:,.0f} W against {power.avg:,.0f} W"
     theirs = dcgm.utilization_ratio
     if theirs and _apart(busy.avg, theirs.avg, 0, UTILIZATION_TOLERANCE + missed):
         yield f"busy time: {theirs.avg:.0%} against {busy.avg:.0%}"
-    if _apart(ours.xid_errors, dcgm.xid_errors, 0, 0):
+    if "xid_errors" not in unsure and _apart(ours.xid_errors, dcgm.xid_errors, 0, 0):
         yield f"XID errors: {dcgm.xid_errors} against {ours.xid_errors}"
 
 

@@ -1,42 +1,36 @@
-"""One GPU's running totals over a job's snapshots."""
+"""One GPU's running totals over a job's snapshots. Each reading's row says how it is totalled."""
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from gisagent.health.rules import assess
 from gisagent.model.field import Fields
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.health import SLOWDOWN_BITS
-from gisagent.model.report import ERROR_COUNTS, RANGES, SLOWDOWNS, GpuReport
+from gisagent.model.report import RANGES, SLOWDOWNS, GpuReport, Stretch
 from gisagent.model.snapshot import Sample, Snapshot
+from gisagent.records import counts
+from gisagent.records.counts import ENERGY, SAMPLES, SHARE, XIDS
+from gisagent.records.spans import ROUNDING_SECONDS
 from gisagent.records.totals.claims import Claim
 from gisagent.records.totals.processes import ProcessTotals
-from gisagent.records.totals.running import Counter, Energy, Gauge, Timeline, mean_power, tidy
-
-PLOTTED = (
-    "power_watts",
-    "utilization_ratio",
-    "sm_activity_ratio",
-    "memory_used_bytes",
-    "temperature_celsius",
-    "sm_clock_hertz",
+from gisagent.records.totals.running import (
+    LATE_SECONDS,
+    Counter,
+    Energy,
+    Gauge,
+    Stretches,
+    Timeline,
+    cut,
+    most_watts,
+    tidy,
 )
+from gisagent.records.totals.xids import XidTotals
+
 IDLE_BELOW = 0.015
-
-_GAUGES = (*RANGES, "memory_used_bytes")
-_COUNTER_RATES = {
-    **dict.fromkeys((*ERROR_COUNTS, "recovery_nvlink_errors"), math.inf),
-    **{f"slowed_{reason}_seconds": 1.0 for reason in SLOWDOWNS},
-}
-_HIGHEST = (
-    "memory_total_bytes",
-    "power_limit_watts",
-    "row_remap_failed",
-    "row_remap_pending",
-    "retired_pages_pending",
-)
 # For a card with no slowdown counters, the share of time is sampled from these bits.
 _SLOWDOWN_MASKS = {
     "power": SLOWDOWN_BITS["power"],
@@ -46,197 +40,284 @@ _SLOWDOWN_MASKS = {
 
 
 class GpuTotals:
+    """Times are on the monotonic clock, until `report` is told what the wall clock showed."""
+
     def __init__(
         self, gpu: Gpu, fields: Fields, interval: float, points: int, *, granted: bool
     ) -> None:
-        self.gpu, self._fields = gpu, fields
-        self._granted = granted
-        self.seconds = self.busy_seconds = 0.0
+        self.gpu, self._fields, self._interval, self._granted = gpu, fields, interval, granted
+        self.busy_seconds = 0.0
         self._state = gpu.state
-        # A longer wait between two samples is a gap, over which nothing is assumed.
+        # A longer wait between two samples is a gap, over which no gauge is assumed.
         self._max_gap = 2 * interval + 3
-        self._start: tuple[float, float] | None = None
-        self._sampled = -math.inf
-        self._samples = 0
-        self._covered = 0.0
+        # The recording's start may precede its first snapshot.
+        self.start = self._first = math.inf
+        self._last = self._sampled = self._taken = -math.inf
+        self._samples = Stretches()
+        # The readings of the first and of the latest snapshot, fresh or carried over.
+        self._opening: frozenset[str] = frozenset()
+        self._closing: Mapping[str, float] = {}
+        # For each reading that the card ever gave: the sampled time in which it gave none.
+        self._missing: dict[str, float] = {}
         self._gauges: defaultdict[str, Gauge] = defaultdict(Gauge)
+        # Shares of time: "idle", and each reason for a slowdown.
+        self._spells: defaultdict[str, Gauge] = defaultdict(Gauge)
         self._counters: dict[str, Counter] = {}
-        self._highest: dict[str, float] = {}
-        self._events = self._last_events = 0
-        self._energy = Energy()
-        self._share_joules = self._highest_share_joules = 0.0
-        self._shared_by_allocation = False
+        self._levels: dict[str, float] = {}
+        self._last_events = 0
+        self._energy = Energy(self._max_gap)
+        self._share = self._share_joules = self._highest_share_joules = 0.0
+        self._restart_share_joules = 0.0
+        self._share_estimated = self._shared_by_allocation = False
         self._processes = ProcessTotals()
-        self._first_xids: Mapping[int, int] | None = None
-        self._last_xids: Mapping[int, int] = {}
+        self._xids = XidTotals()
         self._sources: set[str] = set()
         self._timeline = Timeline(interval, points)
 
-    def add(self, snapshot: Snapshot, claims: Mapping[int, Claim], share: float) -> None:
-        if self._start is None:
-            self._start = snapshot.time, snapshot.monotonic
-        self.seconds = max(self.seconds, snapshot.monotonic - self._start[1])
-        uuid = self.gpu.uuid or ""
+    @property
+    def seconds(self) -> float:
+        return max(self._last - self.start, 0.0)
+
+    def continue_from(self, earlier: GpuReport, ended: float) -> None:
+        """Start where an earlier recording ``ended``, with the counters that it read to its end."""
+        self.start = ended
+        end = counts.own_spans(earlier)[-1][1]
+        for name, stretches in counts.stretches_of(earlier).items():
+            last = stretches[-1] if stretches else Stretch(0, -math.inf)
+            read_to_the_end = last.end_seconds >= end - ROUNDING_SECONDS
+            if name in self._fields and last.last is not None and read_to_the_end:
+                self._counter(name).add(ended, last.last, None)
+                self._missing[name] = 0.0
+
+    def add(
+        self, snapshot: Snapshot, claims: Mapping[int, Claim], share: float, ended: float = math.inf
+    ) -> None:
+        """A snapshot from after the job ``ended`` only closes the counters."""
+        now, uuid = snapshot.monotonic, self.gpu.uuid or ""
         card_uuid = self.gpu.parent_uuid or uuid
-        card = snapshot.map.find(card_uuid)
-        if card and self._state != "lost":
-            self._state = card.state
-        if (xids := snapshot.xids.get(card_uuid)) is not None:
-            self._last_xids = dict(xids)
-            if self._first_xids is None:
-                self._first_xids = self._last_xids
         whole = sample = snapshot.samples.get(card_uuid)
         if whole and self.gpu.parent_uuid:
             sample = _of_slice(whole, snapshot.samples.get(uuid), self._fields)
-        if whole is None or sample is None or sample.monotonic <= self._sampled:
+        if self._first == math.inf:
+            self._first, self.start = now, min(self.start, now)
+            self._opening = frozenset(sample.values if sample else ())
+        self._last, self._closing = max(self._last, now), sample.values if sample else {}
+        if (card := snapshot.map.find(card_uuid)) and self._state != "lost":
+            self._state = card.state
+        self._xids.add(snapshot, card_uuid)
+        if whole is None or sample is None or sample.monotonic <= self._taken:
             return
 
-        elapsed = sample.monotonic - self._sampled
-        elapsed = elapsed if elapsed <= self._max_gap else 0.0
-        joules_before = self._energy.joules or 0.0
-        self._add_gauges(sample, elapsed)
-        self._add_counters(sample)
-        if whole.processes is not None and sample.processes is not None:
-            self._processes.add(sample.processes, whole.processes, claims, elapsed)
-        self._shared_by_allocation |= share < 1 and not self.gpu.parent_uuid
-        self._share_joules += ((self._energy.joules or 0.0) - joules_before) * share
-        self._highest_share_joules = max(self._highest_share_joules, self._share_joules)
+        late = now > ended + LATE_SECONDS
+        elapsed = now - self._sampled
+        elapsed = elapsed if elapsed <= self._max_gap and not late else 0.0
+        joules, timed = self._energy.joules, self._energy.seconds
+        restarted = self._energy.counter.time < self._first and self._energy.counter.counted.rows
+        if not late:
+            self._add_gauges(now, sample, elapsed)
+            if whole.processes is not None and sample.processes is not None:
+                self._processes.add(sample.processes, whole.processes, claims, elapsed)
+            self._shared_by_allocation |= share < 1 and not self.gpu.parent_uuid
+            self._share = share
+            plotted = {n: v for n, v in sample.values.items() if self._fields[n].plotted}
+            self._timeline.add(now - elapsed - self.start, now - self.start, plotted)
+            self._samples.add(Stretch(self._sampled if elapsed else now, now, 1))
+            self._sources.update(sample.sources.values())
+        self._add_counters(now, sample, late)
+        self._sampled, self._taken = now, sample.monotonic
 
-        end = sample.monotonic - self._start[1]
-        plotted = {name: sample.values[name] for name in PLOTTED if name in sample.values}
-        self._timeline.add(end - elapsed, end, plotted)
-        self._sources.update(sample.sources.values())
-        self._sampled = sample.monotonic
-        self._samples += 1
-        self._covered += elapsed
+        # Over a gap nobody saw who used the card, so its energy is divided as it is at one end.
+        joules = (self._energy.joules - joules) * self._share
+        self._share_joules += joules
+        if restarted and self._energy.counter.counted.seconds:
+            self._restart_share_joules, self._share_estimated = joules, True
+        self._share_estimated |= self._energy.seconds - timed > self._max_gap
+        measured = self._share_joules - self._restart_share_joules
+        self._highest_share_joules = max(self._highest_share_joules, measured)
 
-    def backdate(self, seconds: float) -> None:
-        if self._start:
-            self._start = self._start[0] - seconds, self._start[1] - seconds
-            self.seconds += seconds
-
-    def _add_gauges(self, sample: Sample, elapsed: float) -> None:
-        time, values = sample.monotonic, sample.values
-        for name in _GAUGES:
-            if name not in sample.fresh or name not in values:
-                continue
-            gauge, cadence = self._gauges[name], self._fields[name].cadence
-            seconds_before = gauge.seconds
-            area = gauge.add(time, values[name], self._max_gap + cadence, is_mean=cadence > 0)
-            if name == "power_watts":
-                self._energy.integrate(area, gauge.seconds - seconds_before)
-            # The first sample's extremes date from before the job.
-            if self._samples and name in sample.extremes:
-                gauge.widen(*sample.extremes[name])
-        for name in _HIGHEST:
-            if name in values:
-                self._highest[name] = max(self._highest.get(name, 0), values[name])
-        if "clock_event_reasons" in values:
-            events = int(values["clock_event_reasons"])
-            if "clock_event_reasons" in sample.fresh:
-                # The bare hardware bit also shows for a moment at a change of clocks.
-                self._events |= events & (~SLOWDOWN_BITS["hardware"] | self._last_events)
-                self._last_events = events
+    def _add_gauges(self, now: float, sample: Sample, elapsed: float) -> None:
+        values = sample.values
+        for name in self._missing.keys() - values.keys():
+            self._missing[name] += elapsed
+        for name in values.keys() - self._missing.keys():
+            self._missing[name] = self._samples.seconds
+        for name, value in values.items():
+            row = self._fields[name]
+            if (how := row.totalling) == "highest":
+                self._levels[name] = max(self._levels.get(name, value), value)
+            elif name not in sample.fresh:
+                # A slow reading's last value serves a job that is over before its next.
+                if how == "range" and name not in self._gauges and name not in RANGES:
+                    self._gauges[name].add(now, value, 0)
+            elif how == "bits":
+                bits = int(value)
+                if name == "clock_event_reasons":
+                    # The bare hardware bit also shows for a moment at a change of clocks.
+                    bits &= ~SLOWDOWN_BITS["hardware"] | self._last_events
+                    self._last_events = int(value)
+                self._levels[name] = int(self._levels.get(name, 0)) | bits
+            elif how == "range":
+                gauge = self._gauges[name]
+                before, seconds = gauge.time, gauge.seconds
+                area = gauge.add(now, value, self._max_gap + row.cadence, is_mean=row.cadence > 0)
+                if name == "power_watts" and gauge.seconds > seconds:
+                    self._energy.integrate(before, now, area)
+                # The first sample's extremes date from before the job.
+                if self._samples.rows and name in sample.extremes:
+                    gauge.widen(*sample.extremes[name])
+        if (events := values.get("clock_event_reasons")) is not None:
             for reason, mask in _SLOWDOWN_MASKS.items():
-                self._gauges[reason].add(time, bool(events & mask), self._max_gap)
-        # Under MIG there is no plain utilisation.
+                self._spells[reason].add(now, bool(int(events) & mask), self._max_gap)
+        # Under MIG there is no plain utilization.
         busy = values.get("utilization_ratio", values.get("graphics_activity_ratio"))
         if busy is not None:
-            self._gauges["idle"].add(time, busy < IDLE_BELOW, self._max_gap, is_mean=True)
+            self._spells["idle"].add(now, busy < IDLE_BELOW, self._max_gap, is_mean=True)
             self.busy_seconds += busy * elapsed
 
-    def _add_counters(self, sample: Sample) -> None:
-        time, values = sample.monotonic, sample.values
-        if "energy_joules" in sample.fresh and "energy_joules" in values:
-            self._energy.count(time, values["energy_joules"], sample.sources.get("energy_joules"))
-        for name, rate in _COUNTER_RATES.items():
-            if name not in sample.fresh or name not in values:
-                continue
-            if name in self._counters:
-                self._counters[name].add(time, values[name], sample.sources.get(name))
-            else:
-                self._counters[name] = Counter(time, values[name], sample.sources.get(name), rate)
+    def _add_counters(self, now: float, sample: Sample, late: bool) -> None:
+        for name in sample.fresh & sample.values.keys():
+            if (row := self._fields[name]).totalling == "growth":
+                counter, reading = (
+                    self._counter(name),
+                    (sample.values[name], sample.sources.get(name)),
+                )
+                counter.max_gap = 0 if late else self._max_gap + row.cadence * (name != ENERGY)
+                if name == ENERGY:
+                    counter.max_rate = most_watts(self._levels.get("power_limit_watts"))
+                    self._energy.count(now, *reading)
+                else:
+                    counter.add(now, *reading)
+
+    def _counter(self, name: str) -> Counter:
+        if name == ENERGY:
+            return self._energy.counter
+        if name not in self._counters:
+            self._counters[name] = Counter(self._fields[name].max_rate, self._max_gap)
+        return self._counters[name]
 
     @property
     def energy_share(self) -> float | None:
-        """It never falls, so it can be served as a counter."""
+        """The share so far, without a restart's gap. It never falls, so it can be a counter."""
         known = self._granted or self._processes.all_attributed
         return self._highest_share_joules if known and self._energy.seconds else None
 
-    def report(self, host: str) -> GpuReport:
-        gpu, gauges, energy = self.gpu, self._gauges, self._energy
-        joules = energy.joules
-        figures: dict[str, Any] = {name: gauges[name].range() for name in RANGES if name in gauges}
-        if joules is not None:
-            figures["energy_seconds"] = round(energy.seconds, 3)
-            figures["power_watts"] = mean_power(figures.get("power_watts"), joules, energy.seconds)
-        growth = {name: c.growth for name, c in self._counters.items() if c.seconds}
-        figures |= {name: int(growth[name]) for name in ERROR_COUNTS if name in growth}
-        if self._start:
-            figures["start_timestamp_seconds"] = start = round(self._start[0], 3)
-            figures["end_timestamp_seconds"] = round(start + round(self.seconds, 3), 3)
-        if "memory_used_bytes" in gauges:
-            figures["max_memory_used_bytes"] = int(gauges["memory_used_bytes"].high)
+    def report(self, host: str, clock: float, ended: float = math.inf) -> GpuReport:
+        """``clock``: the wall clock less the monotonic one."""
+        gpu, levels = self.gpu, dict(self._levels)
+        end = max(self._last if ended == math.inf else ended, self.start)
+        figures: dict[str, Any] = {"seconds": 0.0}
+        stretches: dict[str, list[Stretch]] = {}
+        estimated: set[str] = set()
+        xids, exact = self._xids.events(self.start, end)
+        if self._first < math.inf:
+            # Rounded first, so that the end less the start is the duration, as a merge takes it.
+            start, seconds = round(self.start + clock, 3), round(end - self.start, 3)
+            figures["seconds"], figures["start_timestamp_seconds"] = seconds, start
+            figures["end_timestamp_seconds"] = round(start + seconds, 3)
+            if self._samples.rows:
+                figures["last_sample_timestamp_seconds"] = round(min(self._sampled, end) + clock, 3)
+            stretches, estimated = self._stretches(end)
+        estimated |= set() if exact else {XIDS}
+        growth = {name: sum(row.growth for row in rows) for name, rows in stretches.items()}
+        if joules := growth.get(ENERGY):
+            figures["energy_source"] = self._energy.source(self._interval)
+            if ENERGY in estimated and figures["energy_source"] == "counter":
+                figures["energy_source"] = "mixed"
         if joules is not None and self.energy_share is not None:
-            figures["energy_share_joules"] = round(min(max(self._share_joules, 0), joules), 3)
-        xids = self._xids()
-        seen = {**self._highest, "clock_event_reasons": self._events} if self._samples else {}
-        return GpuReport(
-            host,
-            gpu.uuid,
-            gpu.bus_id and str(gpu.bus_id),
-            gpu.name,
-            gpu.index,
-            gpu.parent_uuid,
+            ratio = self._share_joules / self._energy.joules if joules else 0
+            figures[SHARE] = round(joules * min(max(ratio, 0), 1), 3)
+            estimated |= {SHARE} if self._share_estimated or ENERGY in estimated else set()
+
+        seen = {**levels, "clock_event_reasons": levels.get("clock_event_reasons", 0)}
+        health = assess(
+            self._state, seen if growth.get(SAMPLES) else {}, growth, {x.code for x in xids}
+        )
+        installed = int(levels.pop("memory_total_bytes", 0)) or gpu.memory_total_bytes
+        figures["power_limit_watts"] = levels.pop("power_limit_watts", None)
+        readings = {
+            name: {"bits" if self._fields[name].totalling == "bits" else "max": value}
+            for name, value in levels.items()
+        }
+        for name, gauge in self._gauges.items():
+            if name in RANGES:
+                figures[name] = gauge.range()
+            else:
+                readings[name] = asdict(gauge.range())
+        if "memory_used_bytes" in self._gauges:
+            figures["max_memory_used_bytes"] = int(self._gauges["memory_used_bytes"].high)
+        report = GpuReport(
+            *(host, gpu.uuid, gpu.bus_id and str(gpu.bus_id), gpu.name, gpu.index, gpu.parent_uuid),
             state=self._state,
             recorders=tuple(sorted(self._sources)),
-            seconds=round(self.seconds, 3),
             process_count=self._processes.count,
-            energy_joules=None if joules is None else round(joules, 3),
-            energy_source=energy.source,
-            xid_errors=None if xids is None else sum(xids.values()),
-            xids=xids,
             slowed_ratio={reason: self._slowed(reason) for reason in SLOWDOWNS},
-            idle_ratio=self._mean("idle"),
-            samples=self._samples,
-            coverage_ratio=self._coverage(),
-            health=assess(self._state, seen, growth, xids or ()),
+            idle_ratio=self._share_of_time("idle"),
+            health=health,
+            estimated=tuple(sorted(estimated)),
+            unseen_seconds=self._unseen_gauges(figures["seconds"]),
             shared=self._shared_by_allocation or self._processes.shared,
-            memory_total_bytes=int(seen.get("memory_total_bytes", 0)) or gpu.memory_total_bytes,
-            power_limit_watts=seen.get("power_limit_watts"),
+            memory_total_bytes=installed,
+            readings=readings,
             processes=self._processes.report(),
             other_pids=tuple(sorted(self._processes.other_pids)),
-            last_counters=self._last_counters(),
             series=self._timeline.series(),
             **figures,
         )
+        return counts.with_marks(counts.with_counts(report, stretches, xids))
 
-    def _mean(self, name: str) -> float | None:
-        gauge = self._gauges.get(name)
+    def _stretches(self, end: float) -> tuple[dict[str, list[Stretch]], set[str]]:
+        """When each counted figure was observed up to ``end``, and which are estimates."""
+        rows = {SAMPLES: self._samples.rows}
+        if self._energy.seconds or ENERGY in self._missing:
+            rows[ENERGY] = self._energy.rows
+        if self._xids.supported:
+            rows[XIDS] = _closed(self._xids.heard.rows, -math.inf, end)
+        for name in self._missing:
+            if name != ENERGY and self._fields[name].totalling == "growth":
+                own = self._counters[name].counted.rows if name in self._counters else []
+                opened, closed = name in self._opening, name in self._closing
+                if opened and closed and not counts.duration(own) and len(own) < 2:
+                    continue  # The job was over before this slow counter's second reading.
+                # A slow counter is up to date for as long as no reading that was due has failed.
+                if own and opened:
+                    start = min(own[0].start_seconds, self._first)
+                    own = [replace(own[0], start_seconds=start), *own[1:]]
+                rows[name] = _closed(own, self._last if closed else -math.inf, end)
+        stretches, estimated = {}, set()
+        for name, own in rows.items():
+            steady = name == SAMPLES or (name != XIDS and self._fields[name].max_rate < math.inf)
+            stretches[name], exact = cut(own, self.start, end, steady=steady)
+            estimated |= set() if exact or name == SAMPLES else {name}
+        return stretches, estimated
+
+    def _unseen_gauges(self, seconds: float) -> dict[str, float]:
+        """A gauge is sampled, so only more than a gap between two samples counts as unseen."""
+        unsampled = max(seconds - self._samples.seconds, 0)
+        return {
+            name: round(min(unsampled + missing, seconds), 3)
+            for name, missing in self._missing.items()
+            if (row := self._fields[name]).totalling != "growth"
+            and unsampled + missing > self._max_gap + row.cadence * (missing > 0)
+        }
+
+    def _share_of_time(self, name: str) -> float | None:
+        gauge = self._spells.get(name)
         return tidy(gauge.mean) if gauge and gauge.seconds else None
-
-    def _coverage(self) -> float:
-        if not self.seconds:
-            return float(self._samples > 0)
-        return round(min(self._covered / self.seconds, 1.0), 4)
 
     def _slowed(self, reason: str) -> float | None:
         counter = self._counters.get(f"slowed_{reason}_seconds")
-        if counter and counter.seconds:
-            return round(min(counter.growth / counter.seconds, 1.0), 6)
-        return self._mean(reason)
+        if counter and counter.counted.seconds:
+            return round(min(counter.counted.growth / counter.counted.seconds, 1.0), 6)
+        return self._share_of_time(reason)
 
-    def _xids(self) -> dict[int, int] | None:
-        if self._first_xids is None:
-            return None
-        growth = {code: n - self._first_xids.get(code, 0) for code, n in self._last_xids.items()}
-        return {code: count for code, count in sorted(growth.items()) if count > 0}
 
-    def _last_counters(self) -> dict[str, float]:
-        counters = {name: self._counters.get(name) for name in ERROR_COUNTS}
-        if self._energy.source == "counter":
-            counters["energy_joules"] = self._energy.counter
-        return {name: c.value for name, c in counters.items() if c and c.unbroken}
+def _closed(rows: Sequence[Stretch], until: float, end: float) -> list[Stretch]:
+    """The last stretch runs on ``until`` then, and from there to the ``end`` if that is near."""
+    if not rows:
+        return []
+    until = max(until, rows[-1].end_seconds)
+    until = end if 0 < end - until <= LATE_SECONDS else until
+    return [*rows, Stretch(rows[-1].end_seconds, until, 0, rows[-1].last)]
 
 
 def _of_slice(card: Sample, part: Sample | None, fields: Fields) -> Sample:

@@ -3,14 +3,18 @@
 import math
 from array import array
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Literal
 
-from gisagent.model.report import Range, Series
+from gisagent.model.report import Range, Series, Stretch
 from gisagent.sources.fields import WATTS
 
 # Counters move in steps, so they may be ahead of our clock by this much.
 SLACK_SECONDS = 2.0
+# A reading that is this close to a recording's end counts as taken at the end.
+LATE_SECONDS = 0.5
 MAX_POINTS = 240
+MAX_STRETCHES = 16
 
 
 class Gauge:
@@ -66,18 +70,84 @@ def mean_power(sampled: Range | None, joules: float | None, seconds: float) -> R
     return around(joules / seconds, sampled.max, sampled.min)
 
 
+def most_watts(limit: float | None) -> float:
+    """The most that a card with this power limit can draw, on average over a few seconds."""
+    return 2 * limit if limit else WATTS[1]
+
+
+class Stretches:
+    """The times in which something was observed, on the monotonic clock, with its growth."""
+
+    __slots__ = ("_apart", "growth", "rows", "seconds")
+
+    def __init__(self) -> None:
+        self.rows: list[Stretch] = []
+        self.growth = self.seconds = 0.0
+        self._apart = False
+
+    def add(self, stretch: Stretch, *, apart: bool = False) -> None:
+        """``apart``: it spans a gap, in which the job may turn out to have ended."""
+        self.growth += stretch.growth
+        self.seconds += stretch.end_seconds - stretch.start_seconds
+        rows = self.rows
+        if apart:
+            rows[:] = [*join_touching(rows), stretch]
+        else:
+            rows[-1:] = (
+                [*rows[-1:], stretch] if self._apart else join_touching([*rows[-1:], stretch])
+            )
+        self._apart = apart
+        if len(rows) > MAX_STRETCHES:
+            # The oldest loses its place in time, and keeps its length and growth.
+            a, b = rows[:2]
+            start = b.start_seconds - (a.end_seconds - a.start_seconds)
+            rows[:2] = [Stretch(start, b.end_seconds, a.growth + b.growth)]
+
+
+def cut(
+    rows: Iterable[Stretch], start: float, end: float, *, steady: bool = False
+) -> tuple[list[Stretch], bool]:
+    """The stretches up to ``end``, timed from ``start``, and whether their growth is exact.
+
+    Across the end, a ``steady`` counter grows in proportion to time; errors all count.
+    """
+    kept, exact = [], True
+    for row in rows:
+        a, b = min(row.start_seconds, end), row.end_seconds
+        if b > end + LATE_SECONDS:
+            if a == end:
+                continue
+            if row.growth:
+                part = (end - a) / (b - a) if steady else 1
+                row, exact = Stretch(a, b, row.growth * part), False
+        kept.append(Stretch(a - start, min(b, end) - start, row.growth, row.last).later(0))
+    return [replace(row, growth=round(row.growth, 6)) for row in join_touching(kept)], exact
+
+
+def join_touching(rows: Iterable[Stretch]) -> list[Stretch]:
+    joined: list[Stretch] = []
+    for b in rows:
+        a = joined[-1] if joined else None
+        if a and a.end_seconds == b.start_seconds and (a.last is None) == (b.last is None):
+            joined[-1] = Stretch(a.start_seconds, b.end_seconds, a.growth + b.growth, b.last)
+        else:
+            joined.append(b)
+    return joined
+
+
 class Counter:
     """A hardware counter's growth. ``max_rate`` is the most that it can grow in a second."""
 
-    __slots__ = ("growth", "max_rate", "seconds", "source", "time", "unbroken", "value")
+    __slots__ = ("counted", "max_gap", "max_rate", "source", "time", "value")
 
-    def __init__(self, time: float, value: float, source: str | None, max_rate: float) -> None:
-        self.time, self.value, self.source, self.max_rate = time, value, source, max_rate
-        self.growth = self.seconds = 0.0
-        self.unbroken = True
+    def __init__(self, max_rate: float, max_gap: float) -> None:
+        self.max_rate, self.max_gap = max_rate, max_gap
+        self.time, self.value = -math.inf, math.nan
+        self.source: str | None = None
+        self.counted = Stretches()
 
     def add(self, time: float, value: float, source: str | None) -> bool:
-        """False where the counter broke off, so that the growth since its last value is unknown."""
+        """False where the growth since its last value is unknown."""
         step, elapsed = value - self.value, time - self.time
         most = self.max_rate * (elapsed + SLACK_SECONDS)
         if -most < step < 0 and source != self.source and value > self.value / 2:
@@ -85,73 +155,76 @@ class Counter:
             return True
         followed = 0 <= step <= most
         if followed:
-            self.growth += step
-            self.seconds += elapsed
-        elif step < 0 and self.max_rate == math.inf:
-            # An event counter: what it shows has happened since it was reset, or wrapped.
-            wrapped = 2**32 - 2**24 < self.value < 2**32
-            self.growth += step + 2**32 if wrapped else value
-            self.seconds += elapsed
+            self.counted.add(Stretch(self.time, time, step, value), apart=elapsed > self.max_gap)
+        elif not self.counted.rows:
+            self.counted.add(Stretch(time, time, 0, value))
+        elif self.max_rate == math.inf and 2**32 - 2**24 < self.value < 2**32:
+            self.counted.add(Stretch(self.time, time, step + 2**32))
+        elif self.max_rate == math.inf:
+            # A counter of events was reset. What it shows came after that; the rest is lost.
+            self.counted.add(Stretch(time, time, value, value))
         self.time, self.value, self.source = time, value, source
-        self.unbroken &= followed
         return followed
-
-    def break_off(self, time: float, value: float, source: str | None) -> None:
-        self.time, self.value, self.source, self.unbroken = time, value, source, False
 
 
 class Energy:
     """The counter's growth, and integrated power for the time that the counter does not cover."""
 
-    def __init__(self) -> None:
-        self.counter: Counter | None = None
-        self._integrated = self._integrated_seconds = 0.0
-        # Integrated since the counter last moved; its next step replaces them.
-        self._pending = self._pending_seconds = 0.0
-        self._stuck = False
+    def __init__(self, max_gap: float) -> None:
+        self.counter = Counter(WATTS[1], max_gap)
+        self._integrated = Stretches()
+        # Integrated since the counter last moved; its next step replaces this.
+        self._pending = Stretches()
+        self._stuck = self._broken = False
 
-    def integrate(self, joules: float, seconds: float) -> None:
-        self._pending += joules
-        self._pending_seconds += seconds
+    def integrate(self, start: float, end: float, joules: float) -> None:
+        self._pending.add(Stretch(start, end, joules))
 
     def count(self, time: float, joules: float, source: str | None) -> None:
-        if self.counter is None:
-            self.counter = Counter(time, joules, source, WATTS[1])
-            followed = False
-        elif joules == self.counter.value:
+        counter, first = self.counter, not self.counter.counted.rows
+        if joules == counter.value:
             # It moves every 100 ms: a job that is over sooner has not used nothing.
-            self._stuck = time - self.counter.time > SLACK_SECONDS
+            self._stuck = time - counter.time > SLACK_SECONDS
             return
-        elif self._stuck and 0 < joules - self.counter.value < self._pending / 2:
-            # It moves again, and has not made up for the time that it stood.
-            self.counter.break_off(time, joules, source)
+        if self._stuck and 0 < joules - counter.value < self._pending.growth / 2:
+            # It moves again, and has not made up for the time that it stood still.
+            counter.time, counter.value, counter.source = time, joules, source
             followed = False
         else:
-            followed = self.counter.add(time, joules, source)
-            if self.counter.time != time:
+            followed = counter.add(time, joules, source)
+            if counter.time != time:
                 return
         if not followed:
-            self._integrated += self._pending
-            self._integrated_seconds += self._pending_seconds
-        self._pending = self._pending_seconds = 0.0
-        self._stuck = False
+            for row in self._pending.rows:
+                self._integrated.add(row)
+            self._broken |= not first and bool(self._pending.rows)
+        self._pending, self._stuck = Stretches(), False
+
+    @property
+    def _parts(self) -> tuple[Stretches, ...]:
+        return self.counter.counted, self._integrated, self._pending
 
     @property
     def seconds(self) -> float:
         """The time that the energy accounts for."""
-        counted = self.counter.seconds if self.counter else 0.0
-        return counted + self._integrated_seconds + self._pending_seconds
+        return sum(part.seconds for part in self._parts)
 
     @property
-    def joules(self) -> float | None:
-        counted = self.counter.growth if self.counter else 0.0
-        return counted + self._integrated + self._pending if self.seconds else None
+    def joules(self) -> float:
+        return sum(part.growth for part in self._parts)
 
     @property
-    def source(self) -> Literal["counter", "integrated", "mixed"] | None:
-        if not (self.counter and self.counter.seconds):
+    def rows(self) -> list[Stretch]:
+        rows = (row for part in self._parts for row in part.rows)
+        return sorted(rows, key=lambda row: (row.start_seconds, row.end_seconds))
+
+    def source(self, interval: float) -> Literal["counter", "integrated", "mixed"] | None:
+        if not self.counter.counted.seconds:
             return "integrated" if self.seconds else None
-        return "mixed" if self._integrated or self._pending_seconds > SLACK_SECONDS else "counter"
+        # A job that the daemon finds has its first counter reading one interval later.
+        late = self._integrated.seconds > interval + SLACK_SECONDS / 2
+        stopped = self._pending.seconds > SLACK_SECONDS
+        return "mixed" if self._broken or late or stopped else "counter"
 
 
 class Timeline:

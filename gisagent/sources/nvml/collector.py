@@ -69,11 +69,11 @@ class Collector:
             return CardReply({})
         if uuid not in self._events:
             self._events[uuid] = XidEvents(self._nvml, card.readers[uuid].handle)
-        xids = self._events[uuid].take()
+        xids, since = self._events[uuid].take(), self._events[uuid].since
         try:
-            return CardReply(card.read(names, detail), xids)
+            return CardReply(card.read(names, detail), xids, listening_since=since)
         except CardLostError as error:
-            return CardReply({}, xids, lost=str(error))
+            return CardReply({}, xids, lost=str(error), listening_since=since)
 
     def rest(self, uuid: str) -> None:
         """Stop tracking a card's peak values."""

@@ -1,6 +1,7 @@
 """Reads XID errors from NVML's events. On Linux the driver queues each event for us."""
 
 import contextlib
+import time
 from typing import Any
 
 _XID_EVENT = 0x8
@@ -18,6 +19,7 @@ class XidEvents:
             nvml.nvmlDeviceRegisterEvents(handle, _XID_EVENT, self._set)
         except nvml.NVMLError:
             self._set = None
+        self.since = time.monotonic()
 
     def take(self) -> tuple[int, ...] | None:
         """The XIDs since the last call. None if the card does not support events."""
