@@ -95,6 +95,8 @@ class SimulatedMachine(Machine):
         return any(device == f"/dev/nvidia{c.minor}" for c in self.simulation.visible_cards())
 
     def follow_kernel_log(self) -> Callable[[], list[str]]:
+        if self.simulation.faults("no_kernel_log"):
+            raise PermissionError("/dev/kmsg")
         feed = self.simulation.follow("xid", "kernel_xid", since=self.simulation.started)
 
         def new_lines() -> list[str]:

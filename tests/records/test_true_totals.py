@@ -142,7 +142,7 @@ def test_means_go_by_the_time_that_was_sampled():
     for figures in (job.gpus[0], job.total):
         assert figures.utilization_ratio.avg == approx(90 / 110)
         assert (figures.idle_ratio, figures.coverage_ratio) == approx((10 / 110, 0.55))
-    assert codes(job) == ["low_coverage"]
+    assert codes(job) == ["errors_unseen", "missing_energy", "low_coverage"]
 
 
 def test_a_blind_recording_hides_no_good_one_within_it_also_after_an_earlier_attempt():

@@ -246,7 +246,7 @@ def test_a_type_that_this_torch_cannot_multiply_is_not_taken_for_a_broken_cuda(t
 def test_a_run_whose_collector_died_passes_only_if_the_kernel_log_showed_its_xids(
     simulate, kernel_log, status, found
 ):
-    node = simulate({**ONE, "kernel_log": kernel_log})
+    node = simulate({**ONE, "faults": [] if kernel_log else [{"kind": "no_kernel_log"}]})
     with under_load(node, duration="4") as run:
         node.simulation.inject("crash")
         ended, report = run.finish()
