@@ -89,8 +89,7 @@ def command(
 def _list(settings: Settings, detailed: bool) -> int:
     with Node(settings) as node:
         table = map_table(node.map())
-        with common.printing():
-            print(table)
+        print(table)
         require_driver(node.map())
         try:
             find_python(settings)
@@ -98,10 +97,9 @@ def _list(settings: Settings, detailed: bool) -> int:
             say("note", f"no benchmarks: {error}")
             return 0
         extras = gather(node, verify=False, benchmark=True)
-    with common.printing():
-        print(f"\n{extras.text}")
-        if detailed and extras.benchmark:
-            print("\n" + render([extras.benchmark], "text").rstrip("\n"))
+    print(f"\n{extras.text}")
+    if detailed and extras.benchmark:
+        print("\n" + render([extras.benchmark], "text").rstrip("\n"))
     # The listing succeeds even if no benchmark could run, but a faulty card must fail.
     return 1 if extras.exit_code == 1 else 0
 

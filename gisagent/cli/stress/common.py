@@ -1,9 +1,5 @@
 """What run-stress, bench and gis share: their options, and how a run ends."""
 
-import contextlib
-import os
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -52,22 +48,10 @@ def present(report: Report, record: Path | None, save: bool, as_json: bool) -> N
             say("note", f"the report is {record.with_suffix('.html')}")
         except OSError as error:
             warn(f"cannot save the report: {error}. Check the folder's free space.")
-    with printing():
-        if as_json:
-            print_json(report.to_json())
-        else:
-            # The sections for each GPU would push the verdict off the screen.
-            details = any(gpu.dcgm for gpu in report.gpus)
-            print(job_text(report, details=details).rstrip("\n"))
-            print(f"\nVerdict: {report.verdict.result if report.verdict else 'inconclusive'}")
-
-
-@contextlib.contextmanager
-def printing() -> Iterator[None]:
-    """A full, broken or closed stdout must not exit 1, which says that a GPU failed."""
-    try:
-        yield
-        print(end="", flush=True)
-    except OSError:
-        # Or Python's own last flush would fail too, and replace the exit status with 120.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if as_json:
+        print_json(report.to_json())
+    else:
+        # The sections for each GPU would push the verdict off the screen.
+        details = any(gpu.dcgm for gpu in report.gpus)
+        print(job_text(report, details=details).rstrip("\n"))
+        print(f"\nVerdict: {report.verdict.result if report.verdict else 'inconclusive'}")
