@@ -16,6 +16,7 @@ from gisagent.model.gpu_map import Gpu
 from gisagent.model.report import DcgmFigures, Report
 from gisagent.model.snapshot import Snapshot
 from gisagent.node.node import Node
+from gisagent.node.nvml import CollectorFault
 from gisagent.records.store import RECORDER_FOLDER, RecordStore, record_path
 from gisagent.records.totals.claims import claims
 from gisagent.util.threads import finishes, in_background
@@ -219,6 +220,10 @@ class Recorder:
             with self._totals_lock:
                 self._recording.add(snapshot)
             self.latest = snapshot
+            if isinstance(nvml := snapshot.map.sources.get("nvml"), CollectorFault):
+                self.trouble(f"readings are missing: {nvml.reason}")
+            elif snapshot.errors.get(("nvml", "failure")):
+                self.trouble("readings are missing: the collector failed to read a GPU")
         return snapshot
 
     def _publish(self, snapshot: Snapshot) -> None:

@@ -164,6 +164,10 @@ class RecordStore:
     def _flush_soon(self) -> None:
         if self._flush is None:
             self._flush = self._executor.submit(self._write_all)
+            # It needs the lock that we hold, so it is done only if its thread did not start.
+            if self._flush.done():
+                self._fail(str(self._flush.exception()))
+                self._flush = None
 
     def _write_all(self) -> None:
         with self._lock:

@@ -22,6 +22,18 @@ def conserve_address_space() -> None:
             mallopt(_M_ARENA_MAX, 1)
 
 
+def low_limits() -> list[str]:
+    """The limits that may be too low to record a job, as `ulimit` commands."""
+    found = {
+        "-n": (resource.getrlimit(resource.RLIMIT_NOFILE)[1], 64),
+        "-u": (resource.getrlimit(resource.RLIMIT_NPROC)[0], 160),
+        "-v": (resource.getrlimit(resource.RLIMIT_AS)[0] // 1_024, 2**20),
+    }
+    return [
+        f"ulimit {flag} {limit}" for flag, (limit, ample) in found.items() if 0 <= limit < ample
+    ]
+
+
 def make_way_for_job() -> None:
     """Set our own limits, once the job has been forked with the user's."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NPROC)

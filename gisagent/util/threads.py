@@ -48,7 +48,7 @@ class SerialExecutor:
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = (
             queue.SimpleQueue()
         )
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._name = name
         self._lock = threading.Lock()
         self._last: Future[Any] | None = None
 
@@ -65,7 +65,7 @@ class SerialExecutor:
         with self._lock:
             if self._last is None:
                 try:
-                    self._thread.start()
+                    threading.Thread(target=self._work, name=self._name, daemon=True).start()
                 except RuntimeError:
                     future.set_exception(UnavailableError(NO_THREAD))
                     return future

@@ -30,6 +30,8 @@ from gisagent.util.errors import GisagentError
 # The working folder leaves the import path: the job's own modules could shadow ours.
 _TASK = (
     "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
+    "from gisagent.util.import_order import prefer_own_modules; prefer_own_modules(); "
+    "from gisagent.util.limits import conserve_address_space; conserve_address_space(); "
     "from gisagent.jobs.launch.all_nodes import record_this_node; record_this_node()"
 )
 # srun keeps the tasks' lines apart only up to 1,024 bytes.

@@ -50,6 +50,8 @@ def release_descriptors(keep: Collection[int]) -> None:
             os.dup2(null, descriptor, inheritable=os.get_inheritable(descriptor) and descriptor < 3)
     if null > 2:
         os.close(null)
+    else:
+        os.set_inheritable(null, True)
 
 
 def stat_of(pid: int | str) -> list[bytes]:

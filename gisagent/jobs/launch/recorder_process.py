@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from gisagent.jobs.launch.forks import CATCHABLE, fork_helper
 from gisagent.jobs.launch.messages import FROM_RECORDER, Failed, Finished, Notice, Recording
 from gisagent.util.channel import Channel
+from gisagent.util.limits import NO_THREAD
 
 
 class RecorderProcess:
@@ -26,7 +27,10 @@ class RecorderProcess:
             # Out of reach of the terminal, and of a kill that is sent to the job's group.
             os.setsid()
             signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
-            work(theirs)
+            try:
+                work(theirs)
+            except Exception as error:
+                theirs.send(Failed(f"the recorder failed: {type(error).__name__}: {error}"))
 
         self.pid = fork_helper(detached, f"gisagent-record {job_id}", keep=[theirs.fileno(), *keep])
         theirs.close()
@@ -36,7 +40,12 @@ class RecorderProcess:
         self._warn = warn
         self._changed = threading.Condition()
         self._warns_of_failure = False
-        threading.Thread(target=self._listen, daemon=True).start()
+        try:
+            threading.Thread(target=self._listen, daemon=True).start()
+        except RuntimeError:
+            os.kill(self.pid, signal.SIGKILL)
+            os.waitpid(self.pid, 0)
+            raise OSError(NO_THREAD) from None
 
     def wait_for(self, kind: type, seconds: float) -> bool:
         """False if the time ran out; true once that message has come, or never can."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -19,6 +20,7 @@ from gisagent.model.job_info import JobInfo
 from gisagent.settings import Settings
 from gisagent.util.channel import Channel
 from gisagent.util.errors import UnavailableError, UsageError
+from gisagent.util.limits import low_limits
 
 # The longest that the job is kept waiting, in seconds on an idle machine: see `_patience`.
 FIRST_READING_SECONDS = 0.25
@@ -51,11 +53,12 @@ def run_recorded(plan: Plan, words: list[str], all_nodes: bool, say: Say) -> NoR
     """Exits as the command does. Only bad usage keeps the command from running."""
     all_nodes = _has_other_nodes(plan, words, all_nodes, say) and all_nodes
     _check_simulation(plan.settings)
+    say = _naming_low_limits(say)
     command = Command(words)
     plan = replace(plan, root_pid=command.pid)
     try:
         recorder = _start_recorder(plan, process_lives(command.pid), all_nodes, say)
-    except (OSError, RuntimeError, UsageError) as error:
+    except (OSError, UsageError) as error:
         _briefly(say, "warning", f"cannot start a recorder: {error}. The command runs unrecorded.")
         command.start()
         exit_like(command.wait())
@@ -76,6 +79,13 @@ def run_recorded(plan: Plan, words: list[str], all_nodes: bool, say: Say) -> NoR
         # On all nodes, one that never started must not cost the others their last reading.
         _finish(recorder, status, None if all_nodes else began, last, say)
     exit_like(status)
+
+
+def _naming_low_limits(say: Say) -> Say:
+    """Whichever step fails first under a low limit seldom knows the cause."""
+    low = ", ".join(low_limits())
+    hint = f"\nRaise what may be too low to record: {low}." if low else ""
+    return lambda kind, text: say(kind, text + hint if kind == "warning" else text)
 
 
 def _start_recorder(
@@ -174,7 +184,11 @@ def _patience(seconds: float) -> float:
 
 def _briefly(say: Say, kind: str, text: str) -> None:
     """A stderr that nobody reads must not keep the job from starting or ending."""
-    with contextlib.suppress(RuntimeError):
+    try:
         thread = threading.Thread(target=say, args=(kind, text), daemon=True)
         thread.start()
         thread.join(1)
+    except RuntimeError:  # At the limit of threads.
+        with contextlib.suppress(OSError):
+            if select.select([], [2], [], 1)[1]:
+                say(kind, text)
