@@ -9,8 +9,11 @@ import sys
 from gisagent.util import installation, processes
 from gisagent.util.import_order import standard_library
 
+_HOME = os.path.dirname(installation.PACKAGE)
+# The package comes from where ours did, even if the path holds another version.
 _START = (
-    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; "
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:3]; import gisagent; "
+    "sys.path[:] = sys.argv[3:]; "
     "from gisagent.node.child_main import serve; serve()"
 )
 COLLECTOR = "gisagent.sources.nvml.collector:Collector"
@@ -40,7 +43,7 @@ def take(service: str) -> Spawned:
 def _start(service: str) -> Spawned:
     installation.require_unchanged()
     ours, theirs = processes.socket_pair()
-    command = [sys.executable, "-S", "-c", _START, service, *_path()]
+    command = [sys.executable, "-S", "-c", _START, service, _HOME, *_path()]
     with theirs:
         try:
             return ours, processes.start(command, os.environ, stdin=theirs.fileno())
@@ -59,4 +62,4 @@ def _path() -> list[str]:
     # Under Jupyter or `python -m timeit`, the program itself lies among the libraries.
     own = {folder for folder in own if not folder.endswith("-packages")}
     kept = (entry for entry in sys.path if os.path.normpath(entry) not in own)
-    return [*dict.fromkeys([*standard_library(), *kept, os.path.dirname(installation.PACKAGE)])]
+    return [*dict.fromkeys([*standard_library(), *kept, _HOME])]

@@ -79,3 +79,9 @@ def test_a_page_whose_library_went_with_the_old_version_asks_for_a_restart(node,
     shutil.rmtree(package)
     page = daemon.get("/")
     assert (page.status, b"Restart the process" in page.body) == (503, True)
+
+
+def test_a_collector_is_of_its_parents_version_though_the_path_holds_another(node, package):
+    replace_files(package)
+    listed = node.json("list", cwd=ROOT, env={"PYTHONPATH": str(package.parent)})
+    assert listed["sources"]["nvml"]["state"] == "up"
