@@ -1,6 +1,6 @@
 """What a job did on its GPUs. These names are the JSON keys, and are kept for good."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from gisagent.model.health import Health
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report_results import BenchResult, Reason, StressResult, Verdict
 from gisagent.model.sighting import GpuState
-from gisagent.util.typed_json import encode
+from gisagent.util.typed_json import Points, encode
 
 FORMAT_VERSION = 1
 MAX_NOTES = 20
@@ -129,7 +129,7 @@ class Series:
     """Readings over time, one value for each step from the GPU's start. NaN is a gap."""
 
     step_seconds: float
-    values: Mapping[str, Sequence[float]]
+    values: Mapping[str, Points]
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,13 @@ from typing import Any
 from gisagent.model.report import FORMAT_VERSION, Report
 from gisagent.util.errors import UsageError
 from gisagent.util.text import printable, quoted, read_text
-from gisagent.util.typed_json import ShapeError, decode
+from gisagent.util.typed_json import ShapeError, decode, decode_quickly
 
 FORMAT = "gisagent-record"
 MAX_RECORD_BYTES = 8 * 2**20
 MAX_FOLDER_DEPTH = 8
+# How a record starts, unless another program has saved it again.
+_HEAD = f'{{"format":"{FORMAT}","format_version":{FORMAT_VERSION},'
 # The plots' points as we write them. They are most of a record, and of the time to parse it.
 _SERIES = re.compile(r',"series":\{"step_seconds":[0-9.]+,"values":\{[^}]*\}\}')
 
@@ -35,13 +37,22 @@ def read_records(
     records = []
     for path in _files(paths, warn):
         try:
-            data = _load(path, series)
-            job = data.get("job")
-            if job_id is None or not isinstance(job, dict) or job_id in _names(job):
-                records.append(_decoded(path, data))
+            records += _read(path, job_id, series)
         except UsageError as error:
             warn(f"skipped: {error}")
     return records
+
+
+def _read(path: Path, job_id: str | None, series: bool) -> list[Report]:
+    """The file's record, or none if it is of another job."""
+    text = read_text(path, "record", MAX_RECORD_BYTES)
+    text = text if series else _SERIES.sub("", text)
+    if text.startswith(_HEAD) and (report := decode_quickly(Report, text)):
+        return [report] if job_id in (None, *_names(vars(report.job))) else []
+    data = _load(path, text)
+    job = data.get("job")
+    wanted = not isinstance(job, dict) or job_id in (None, *_names(job))
+    return [_decoded(path, data)] if wanted else []
 
 
 def _names(job: dict[str, Any]) -> list[object]:
@@ -52,11 +63,10 @@ def _names(job: dict[str, Any]) -> list[object]:
     return [job.get("id")]
 
 
-def _load(path: Path, series: bool) -> dict[str, Any]:
-    text = read_text(path, "record", MAX_RECORD_BYTES)
+def _load(path: Path, text: str) -> dict[str, Any]:
     shown = printable(str(path))
     try:
-        data = json.loads(text if series else _SERIES.sub("", text))
+        data = json.loads(text)
     except (ValueError, RecursionError):
         if FORMAT in text[:100] or len(text) < 30:
             raise UsageError(f"{shown} is cut short or damaged. Copy it again.") from None
