@@ -99,9 +99,7 @@ def _of_unseen_time(gpu: GpuReport, complete: bool) -> Iterator[Remark]:
             f"has energy for only {duration(gpu.energy_seconds)} of {duration(gpu.seconds)}",
             "The true energy is higher. Run gisagent doctor there to see which readings fail.",
         )
-    # A card with no counter has a finding of its own.
-    others = {SHARE, ENERGY} if gpu.energy_source == "integrated" else {SHARE}
-    if estimated := set(gpu.estimated) - others:
+    if estimated := set(gpu.estimated) - {SHARE}:
         yield (
             "estimated",
             f"has figures that are estimates: {marks.names(estimated)}",

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 Kind = Literal["gauge", "counter"]
@@ -84,7 +85,7 @@ class Field:
     # The reading that limits this one: a value far above it is impossible.
     limited_by: str | None = None
 
-    @property
+    @cached_property
     def totalling(self) -> Totalling:
         return self.total or ("growth" if self.kind == COUNTER else "range")
 

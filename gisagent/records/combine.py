@@ -126,13 +126,18 @@ def _with_figures(gpu: GpuReport, gpus: Sequence[GpuReport]) -> GpuReport:
         )
         if not exact or (untimed and (overlapped or bridged)):
             estimated.add(name)
+    sources = {each.energy_source for each in gpus} - {None}
     # Another recording's counter may have replaced all that was integrated from power.
     replaced = all(stretch.last is not None for stretch in joined.get(ENERGY, ()))
     for each, part in zip(gpus, parts[ENERGY], strict=True):
         superseded = replaced and any(stretch.last is None for stretch in part.stretches)
-        estimated |= set(each.estimated) - {SHARE, *[ENERGY] * superseded}
+        # A job can end before the counter has moved at all.
+        lacked_counter = each.energy_source == "integrated" and (each.seconds or 0) > 1
+        marks = (
+            {*each.estimated, ENERGY} if lacked_counter and len(sources) > 1 else {*each.estimated}
+        )
+        estimated |= marks - ({SHARE, ENERGY} if superseded else {SHARE})
 
-    sources = {each.energy_source for each in gpus} - {None}
     source = "mixed" if ENERGY in estimated else "counter" if sources else None
     weights = first_seconds([_times(part) for part in parts[SAMPLES]])
     figures = _means(gpus, weights)

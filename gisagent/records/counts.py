@@ -112,13 +112,12 @@ def has_untimed_gaps(gpu: GpuReport) -> bool:
 
 
 def with_marks(gpu: GpuReport) -> GpuReport:
-    """Say what an older record's energy leaves out, and whether it is an estimate."""
+    """Add the marks that follow from the energy's time and source, which older records lack."""
     if has_untimed_gaps(gpu):
         missed = round((gpu.seconds or 0) - (gpu.energy_seconds or 0), 3)
         gpu = replace(gpu, unseen_seconds={ENERGY: missed, **gpu.unseen_seconds})
-    # A job can end before the counter has moved at all.
-    integrated = gpu.energy_source == "integrated" and (gpu.seconds or 0) > 1
-    if (integrated or gpu.energy_source == "mixed") and ENERGY not in gpu.estimated:
+    # For a card with no counter, integrating power is the ordinary way to measure.
+    if gpu.energy_source == "mixed" and ENERGY not in gpu.estimated:
         names = (ENERGY,) if gpu.energy_share_joules is None else (ENERGY, SHARE)
         gpu = replace(gpu, estimated=tuple(sorted({*gpu.estimated, *names})))
     return gpu

@@ -172,11 +172,12 @@ def test_records_without_the_times_of_their_readings_are_right_or_marked(history
 
 
 @given(histories, several)
-def test_energy_that_is_integrated_from_power_is_always_called_an_estimate(history, plans):
+def test_energy_that_is_integrated_from_power_counts_each_moment_once(history, plans):
     history.readings = lambda time: steady(time) | {ENERGY: None}
     [job] = job_reports(plan.record(history) for plan in plans)
     [gpu] = job.gpus
     if gpu.energy_joules is not None:
         assert gpu.energy_joules == approx(300 * gpu.energy_seconds)
         assert gpu.energy_seconds + gpu.unseen_seconds.get(ENERGY, 0) == gpu.seconds
-        assert ENERGY in job.total.estimated or gpu.energy_seconds <= len(plans)
+        assert gpu.energy_source == "integrated"
+        assert len(plans) > 1 or not gpu.estimated

@@ -41,6 +41,14 @@ def test_overlapping_recordings_of_a_card_with_no_counter_count_once():
 
     [job] = job_reports([record(range(21), readings), record(range(10, 31), readings)])
     assert (job.total.energy_joules, job.gpus[0].energy_source) == (9_000, "integrated")
+    assert "energy_joules" in job.total.estimated
+
+
+@pytest.mark.parametrize(("times", "source"), [(range(5, 16), "counter"), (range(30, 41), "mixed")])
+def test_integrated_power_gives_way_to_another_recordings_counter(times, source):
+    [job] = job_reports([record(), record(times, lambda t: steady(t) | {"energy_joules": None})])
+    [gpu] = job.gpus
+    assert (gpu.energy_source, "energy_joules" in gpu.estimated) == (source, source == "mixed")
 
 
 def test_tasks_on_one_card_are_not_taken_for_strangers():

@@ -143,7 +143,9 @@ class GpuTotals:
             self._missing[name] = self._samples.seconds
         for name, value in values.items():
             row = self._fields[name]
-            if (how := row.totalling) == "highest":
+            if (how := row.totalling) == "growth":
+                continue
+            if how == "highest":
                 self._levels[name] = max(self._levels.get(name, value), value)
             elif name not in sample.fresh:
                 # A slow reading's last value serves a job that is over before its next.

@@ -201,21 +201,17 @@ class Energy:
         self._pending, self._stuck = Stretches(), False
 
     @property
-    def _parts(self) -> tuple[Stretches, ...]:
-        return self.counter.counted, self._integrated, self._pending
-
-    @property
     def seconds(self) -> float:
         """The time that the energy accounts for."""
-        return sum(part.seconds for part in self._parts)
+        return self.counter.counted.seconds + self._integrated.seconds + self._pending.seconds
 
     @property
     def joules(self) -> float:
-        return sum(part.growth for part in self._parts)
+        return self.counter.counted.growth + self._integrated.growth + self._pending.growth
 
     @property
     def rows(self) -> list[Stretch]:
-        rows = (row for part in self._parts for row in part.rows)
+        rows = (*self.counter.counted.rows, *self._integrated.rows, *self._pending.rows)
         return sorted(rows, key=lambda row: (row.start_seconds, row.end_seconds))
 
     def source(self, interval: float) -> Literal["counter", "integrated", "mixed"] | None:
