@@ -1,4 +1,4 @@
-"""What the driver's XID error codes mean, and whom they usually blame."""
+"""The driver's XID error codes, with their meanings and usual causes."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -46,7 +46,7 @@ _OTHER = {
 }
 _NEXT_STEP = {
     "hardware": "Drain the node, save nvidia-bug-report.sh's output, and reset the GPU.",
-    "application": "Run the program under compute-sanitizer; the card is probably sound.",
+    "application": "Run the program under compute-sanitizer; the card is probably healthy.",
     "other": "Read the XID's line in dmesg, and look the code up in NVIDIA's XID catalogue.",
 }
 

@@ -29,7 +29,7 @@ def is_crowded(gpu: GpuReport) -> bool:
 
 
 def slow_ones(rates: Mapping[Key, tuple[Hashable, float]], percent: float) -> dict[Key, float]:
-    """Those more than ``percent`` below the median rate of their group, with that median."""
+    """The keys whose rate is over ``percent`` below their group's median, with that median."""
     groups: dict[Hashable, list[float]] = defaultdict(list)
     for group, rate in rates.values():
         groups[group].append(rate)

@@ -70,7 +70,7 @@ class Gpu:
 
 
 def usual_number(card: Gpu) -> int | None:
-    """The one that people know a card by, against which its others and its slices' are marked."""
+    """The index that people know a card by. Its other indices are compared with this one."""
     return card.index.nvml if card.index.nvidia_smi is None else card.index.nvidia_smi
 
 

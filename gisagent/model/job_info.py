@@ -1,4 +1,4 @@
-"""Which job a report is of. Apart from the report, which `job run` need not load before the job."""
+"""A job's identity. It is a module of its own, so that `job run` can load the report late."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

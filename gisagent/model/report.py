@@ -1,4 +1,4 @@
-"""What a job did on its GPUs. These names are the JSON keys, and are kept for good."""
+"""A job's report. These names are the JSON keys, and are kept for good."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -69,7 +69,7 @@ class XidEvent:
 
 @dataclass(frozen=True)
 class Figures:
-    """What is measured for a GPU, added up for a job, and given by DCGM's job statistics."""
+    """The figures that a GPU, a job's total and DCGM's job statistics have in common."""
 
     seconds: float | None = None
     process_count: int | None = None
@@ -134,7 +134,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Placement:
-    """Which GPU it was. The indices are those that the recorded process saw."""
+    """A GPU's identity. The indices are those that the recorded process saw."""
 
     host: str
     uuid: str | None

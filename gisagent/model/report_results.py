@@ -1,4 +1,4 @@
-"""What a stress run or a benchmark adds to a job's report."""
+"""Verdicts, and the results of stress runs and benchmarks."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What one source says about the node's GPUs, before anything is joined."""
+"""One source's list of the node's GPUs, before the sources are joined."""
 
 from dataclasses import dataclass
 from typing import Literal

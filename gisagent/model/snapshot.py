@@ -65,7 +65,7 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Reading:
-    """What NVML gave for one card or slice in one round, before it is checked and merged."""
+    """NVML's raw values for one card or slice in one round, not yet checked or merged."""
 
     values: Mapping[str, float]
     extremes: Mapping[str, tuple[float, float]]

@@ -27,7 +27,7 @@ _MAX_OVERSHOOT = 3
 
 @dataclass
 class _Card:
-    """What the sampler remembers of a card between rounds."""
+    """The sampler's state for one card, kept between rounds."""
 
     due: dict[float, float] = field(default_factory=dict)
     rounds: int = 0
@@ -70,7 +70,7 @@ class Sampler:
 
     def sample(
         self,
-        link: NvmlClient,
+        nvml: NvmlClient,
         cards: Mapping[str, Gpu],
         detail: Collection[str],
         everything: bool,
@@ -79,18 +79,18 @@ class Sampler:
         for uuid in self._cards.keys() - cards.keys():
             if self._cards[uuid].detail:
                 self._cards[uuid].detail = False
-                link.rest(uuid)
+                nvml.rest(uuid)
         result, asked = SampledRound(), {}
         for uuid, gpu in cards.items():
             card = self._cards.setdefault(uuid, _Card())
             if card.nvml and not card.nvml.done():
-                if link.stopped:  # No fault of the card's: its time starts anew.
+                if nvml.stopped:  # No fault of the card's: its time starts anew.
                     card.asked_at, result.map_in_doubt = time.monotonic(), True
                 elif time.monotonic() - card.asked_at > UNRESPONSIVE_SECONDS:
                     result.states[uuid] = "unresponsive", "a driver call for it does not return"
                 continue
             self._reply(uuid, card)  # Late: its readings are stale, and its XIDs still count.
-            asked[uuid] = self._ask(link, gpu, card, uuid in detail, everything)
+            asked[uuid] = self._ask(nvml, gpu, card, uuid in detail, everything)
         for uuid in asked:
             if (reply := self._cards[uuid].nvml) and not finishes(reply, deadline):
                 self.errors["nvml", "timeout"] += 1
@@ -104,7 +104,7 @@ class Sampler:
         return result
 
     def _ask(
-        self, link: NvmlClient, gpu: Gpu, card: _Card, detail: bool, everything: bool
+        self, nvml: NvmlClient, gpu: Gpu, card: _Card, detail: bool, everything: bool
     ) -> tuple[list[str], Future[dict[int, float]] | None]:
         uuid, now = str(gpu.uuid), time.monotonic()
         # Energy comes first, so that it is read as near to a job's start and end as can be.
@@ -120,7 +120,7 @@ class Sampler:
         names = [name for name in dict.fromkeys([*names, *card.doubted]) if name in self._fields]
         card.doubted.clear()
         card.rounds, card.asked_at, card.detail = card.rounds + 1, now, detail
-        card.nvml = link.read(uuid, names, detail) if gpu.index.nvml is not None else None
+        card.nvml = nvml.read(uuid, names, detail) if gpu.index.nvml is not None else None
         if gpu.state == "lost" or not self._dcgm.connected or (card.dcgm and not card.dcgm.done()):
             return names, None
         ids = [self._dcgm_rows[name].id for name in names if name in self._dcgm_rows]

@@ -1,4 +1,4 @@
-"""How reports name GPUs."""
+"""The labels of GPUs in reports."""
 
 from collections import Counter
 from collections.abc import Sequence

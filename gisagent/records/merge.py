@@ -213,7 +213,7 @@ def _missing_nodes(records: Sequence[Report]) -> tuple[str, ...]:
 
 
 def _missing_tasks(records: Sequence[Report]) -> Iterator[str]:
-    """Where each task is bound to its own card, a node may be present and a card missing."""
+    """A note for each step that lacks records: a card can be missing though its node is not."""
     steps: defaultdict[tuple[int, str, str], set[object]] = defaultdict(set)
     for record in records:
         part = record.job

@@ -1,4 +1,4 @@
-"""What follows from a report's GPUs: the total and the job's verdict."""
+"""Derives a report's total and verdict from its GPUs."""
 
 from dataclasses import replace
 

@@ -28,7 +28,7 @@ def parse_format(text: str) -> str:
 
 
 def caveats(report: Report, format: str) -> Iterator[str]:
-    """What a format has no place for, to follow the job's name in a warning."""
+    """Warnings about facts that the format cannot show. Each follows the job's name."""
     if report.missing_nodes and format in ("csv", "dcgmi"):
         yield f"has no record from {some(report.missing_nodes)}"
     if format == "dcgmi":

@@ -26,7 +26,7 @@ _CLOSING = frozenset(("uncorrectable_ecc_errors", "temperature_celsius", "memory
 
 
 def default_max_temp(values: Mapping[str, float]) -> float | None:
-    """Where the hardware slows down. The driver's own, lower threshold is only a warning."""
+    """The temperature of hardware slowdown. The driver's lower threshold is only a warning."""
     if values.get("slowdown_temperature_celsius", 0) > 0:
         return values["slowdown_temperature_celsius"]
     if values.get("shutdown_temperature_celsius", 0) > 0:
@@ -34,19 +34,19 @@ def default_max_temp(values: Mapping[str, float]) -> float | None:
     return None
 
 
-class _Spell:
-    """For how long something has been so without a break."""
+class _Streak:
+    """Measures how long a condition has been true without a break."""
 
     def __init__(self) -> None:
         self._seen: float | None = None
         self._seconds = 0.0
 
-    def seconds(self, is_so: bool, now: float) -> float:
-        if not is_so or self._seen is None:
+    def seconds(self, is_true: bool, now: float) -> float:
+        if not is_true or self._seen is None:
             self._seconds = 0.0
         else:
             self._seconds += min(now - self._seen, LONGEST_ROUND_SECONDS)
-        self._seen = now if is_so else None
+        self._seen = now if is_true else None
         return self._seconds
 
 
@@ -67,7 +67,7 @@ class GpuRun:
         # Seconds since the worker last spoke.
         self.silence = 0.0
         self._owed: set[str] = set()
-        self._no_readings, self._no_temperature = _Spell(), _Spell()
+        self._no_readings, self._no_temperature = _Streak(), _Streak()
         self.simulated_card: SimulatedCard | None = None
         if simulation and not target.skipped:
             self.simulated_card = SimulatedCard(simulation, self.uuid, self.card_uuid)
@@ -132,7 +132,7 @@ class GpuRun:
             self.order(fault=fault)
 
     def replies(self, elapsed: float) -> Iterator[Message]:
-        """What the worker said in the last ``elapsed`` seconds, short of how it ended."""
+        """The worker's messages of the last ``elapsed`` seconds, except the one that ends it."""
         self.silence += elapsed
         while self.running and self.worker and (message := self.worker.receive()):
             self.silence = 0.0
@@ -145,7 +145,7 @@ class GpuRun:
             self.end(causes.never_started(self.silence))
 
     def closed_by(self, snapshot: Snapshot, last_chance: bool) -> bool:
-        """Whether this settles the reading after the load, which shows any last errors."""
+        """True once the closing reading, which shows any last errors, has come or never will."""
         sample = snapshot.samples.get(self.card_uuid)
         if sample and self._owed <= sample.fresh:
             self.end(self._too_hot(sample))

@@ -18,7 +18,7 @@ def card(number=0, host="node1", **changes):
 
 
 def steady(time, watts=300.0):
-    """A sound card under an even load."""
+    """A healthy card under an even load."""
     return {
         "power_watts": watts,
         "energy_joules": 5e8 + watts * time,

@@ -49,10 +49,10 @@ def clean(statistics: CardStatistics, keep_seconds: float) -> DcgmFigures:
     values: dict[str, Any] = {
         **ranges,
         "energy_joules": None if lost else energy or None,
-        # These two are 0 whenever DCGM could not tell.
+        # These two are 0 whenever DCGM does not know.
         "process_count": len(processes) or None,
         "max_memory_used_bytes": number(usage["maxGpuMemoryUsed"]) or None,
-        # These two are the counter's highest value, which tells its growth only if it is 0.
+        # These two are the counter's highest value, which gives its growth only if it is 0.
         "uncorrectable_ecc_errors": 0 if sampled and usage["eccDoubleBit"] == 0 else None,
         "pcie_replays": 0 if sampled and usage["pcieReplays"] == 0 else None,
         "xid_errors": xids if (sampled or xids) and 0 <= xids < _MOST_XIDS else None,

@@ -1,4 +1,4 @@
-"""Which of the driver's processes are a job's."""
+"""Attributes the driver's processes to a job."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Claim:
     ended: bool = False
 
 
-# Given all the driver's PIDs. One that cannot be told has no key.
+# Takes all the driver's PIDs. A PID that cannot be attributed has no key in the result.
 Identify = Callable[[Sequence[int]], Mapping[int, Claim]]
 
 
@@ -37,7 +37,7 @@ def claims(machine: Machine, is_ours: Callable[[Process], bool]) -> Identify:
 
 
 def descends_from(machine: Machine, pid: int) -> Callable[[Process], bool]:
-    """Whether a process is this one or one of its descendants."""
+    """A test that is true for this process and its descendants."""
 
     def is_ours(process: Process) -> bool:
         ancestor: Process | None = process

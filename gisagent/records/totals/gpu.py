@@ -40,7 +40,7 @@ _SLOWDOWN_MASKS = {
 
 
 class GpuTotals:
-    """Times are on the monotonic clock, until `report` is told what the wall clock showed."""
+    """Times are on the monotonic clock, until `report` converts them."""
 
     def __init__(
         self, gpu: Gpu, fields: Fields, interval: float, points: int, *, granted: bool
@@ -61,7 +61,7 @@ class GpuTotals:
         self._missing: dict[str, float] = {}
         self._gauges: defaultdict[str, Gauge] = defaultdict(Gauge)
         # Shares of time: "idle", and each reason for a slowdown.
-        self._spells: defaultdict[str, Gauge] = defaultdict(Gauge)
+        self._time_shares: defaultdict[str, Gauge] = defaultdict(Gauge)
         self._counters: dict[str, Counter] = {}
         self._levels: dict[str, float] = {}
         self._last_events = 0
@@ -169,11 +169,11 @@ class GpuTotals:
                     gauge.widen(*sample.extremes[name])
         if (events := values.get("clock_event_reasons")) is not None:
             for reason, mask in _SLOWDOWN_MASKS.items():
-                self._spells[reason].add(now, bool(int(events) & mask), self._max_gap)
+                self._time_shares[reason].add(now, bool(int(events) & mask), self._max_gap)
         # Under MIG there is no plain utilization.
         busy = values.get("utilization_ratio", values.get("graphics_activity_ratio"))
         if busy is not None:
-            self._spells["idle"].add(now, busy < IDLE_BELOW, self._max_gap, is_mean=True)
+            self._time_shares["idle"].add(now, busy < IDLE_BELOW, self._max_gap, is_mean=True)
             self.busy_seconds += busy * elapsed
 
     def _add_counters(self, now: float, sample: Sample, late: bool) -> None:
@@ -303,7 +303,7 @@ class GpuTotals:
         }
 
     def _share_of_time(self, name: str) -> float | None:
-        gauge = self._spells.get(name)
+        gauge = self._time_shares.get(name)
         return tidy(gauge.mean) if gauge and gauge.seconds else None
 
     def _slowed(self, reason: str) -> float | None:
