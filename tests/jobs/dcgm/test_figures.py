@@ -45,7 +45,7 @@ def test_a_sampled_job_comes_out_in_base_units(version):
 @pytest.mark.case("J4", "T3")
 def test_an_unsampled_job_has_no_figure_at_all(version):
     card = encode(cleaned(version, "every30s"))
-    known = {key for key, value in card.items() if value not in (None, []) and key != "partial"}
+    known = {key for key, value in card.items() if value not in (None, [], {}) and key != "partial"}
     assert known == {"seconds", "slowed_ratio", "health", "dropped"}
     assert set(card["slowed_ratio"].values()) == {None}
     assert card["health"]["state"] == "unknown"
