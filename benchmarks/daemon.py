@@ -138,7 +138,7 @@ def sick(_):
         down = wait_for(lambda: up_is(0))
         until = time.monotonic() + 30
         wait_for(lambda: up_is(0) and time.monotonic() > until)
-        simulation.mend()
+        simulation.clear_fault()
         back = wait_for(lambda: up_is(1))
         print(
             f"one of 8 GPUs hung: down after {down:.1f} s, back {back:.1f} s after it recovered; "

@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 
 from gisagent.cli.map_table import map_table
 from gisagent.cli.options import options
-from gisagent.cli.output import say, warn
+from gisagent.cli.output import keep_exit_code, say, warn
 from gisagent.cli.stress import common
 from gisagent.cli.stress.common import text_option
 from gisagent.cli.stress.extras import gather
@@ -89,6 +89,7 @@ def command(
 def _list(settings: Settings, detailed: bool) -> int:
     with Node(settings) as node:
         table = map_table(node.map())
+        keep_exit_code()
         print(table)
         require_driver(node.map())
         try:

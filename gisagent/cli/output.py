@@ -16,6 +16,8 @@ class _Stream(io.FileIO):
     """A standard stream that notes a failed write and drops the data, rather than raising."""
 
     failure: OSError | None = None
+    # False where the exit code is a verdict, which lost output does not change.
+    sets_exit_code = True
 
     def write(self, data: Any) -> int:
         try:
@@ -39,14 +41,21 @@ def checked_streams() -> Iterator[None]:
         code = ending.code
     if stdout is not None:
         sys.stdout.flush()
+        lost = 0
         if isinstance(stdout.failure, BrokenPipeError):
             # The reader has had enough, as `head` does. A shell shows the same for other tools.
-            code = code or 128 + signal.SIGPIPE
+            lost = 128 + signal.SIGPIPE
         elif stdout.failure:
             cause = stdout.failure.strerror
             say("error", f"cannot write to stdout: {cause}. Free some space, or redirect it.")
-            code = code or UnavailableError.exit_code
+            lost = UnavailableError.exit_code
+        code = code or (lost if stdout.sets_exit_code else 0)
     raise SystemExit(code)
+
+
+def keep_exit_code() -> None:
+    """The command's exit code is a verdict on the GPUs, whatever happens to its output."""
+    _Stream.sets_exit_code = False
 
 
 def _replace_stream(name: str) -> _Stream | None:

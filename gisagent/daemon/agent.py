@@ -60,7 +60,7 @@ class Agent:
             snapshot = self._node.snapshot(detail=self.jobs.detail, everything=everything)
             self._observe(snapshot)
             # Last, so that a fault over jobs leaves the cards' own metrics whole.
-            self.jobs.observe(snapshot)
+            self.jobs.observe(snapshot, full=everything)
         except Exception as error:
             self._count_failure("a round of readings", error)
         self.revision += 1

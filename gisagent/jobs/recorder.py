@@ -111,11 +111,11 @@ class Recorder:
                 self.note(f"The first reading came {late:.1f} s after the work began.")
 
     def ended(self, monotonic: float) -> None:
-        """When the work ended, if `stop` may come later."""
+        """When the work ended, if `stop` may come later. The first such time stands."""
         with self._totals_lock:
-            if (late := time.monotonic() - monotonic) > LATE_SECONDS:
+            if time.monotonic() - monotonic > LATE_SECONDS and monotonic < self._recording.ended:
                 self._recording.ended = monotonic
-                self.note(f"The last reading came {late:.1f} s after the work ended.")
+                self.note("The recorder learnt late that the work had ended.")
 
     def refresh(self) -> Snapshot:
         """Read everything now, from any thread. The readings are recorded too."""

@@ -46,7 +46,9 @@ def with_counts(
     # What was counted always shows. Zero is a claim about the whole time.
     known = {n: v for n, v in sums.items() if v or (seen[n] and (n == ENERGY or n not in unseen))}
     watched = [unseen.get(name, 0.0) for name in (*WATCHED_COUNTERS, XIDS) if name in seen]
-    if blind := max(*watched or [0.0], unread_seconds(gpu)):
+    # A slowdown shows only in a sample.
+    watched.append(gpu.unseen_seconds.get("clock_event_reasons", 0.0))
+    if blind := max(*watched, unread_seconds(gpu)):
         unseen["health"] = blind
     if ENERGY in unseen and gpu.energy_share_joules is not None:
         unseen[SHARE] = unseen[ENERGY]

@@ -139,7 +139,7 @@ class Simulation:
                 details = physics.card_readings(card, history, 0, 0)
             state.faults.append(Fault(kind, uuid, details, now))
 
-    def mend(self, kind: str | None = None, uuid: str | None = None) -> None:
+    def clear_fault(self, kind: str | None = None, uuid: str | None = None) -> None:
         with self._file.edit() as state:
             state.faults = [
                 fault

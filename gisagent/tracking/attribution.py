@@ -24,6 +24,8 @@ class Attribution:
     known: Mapping[int, Process]
     # The job that counts each PID.
     jobs: Mapping[int, RunningJob]
+    # True if a job has begun, or waits to end, and so needs a reading of every counter.
+    needs_full_reading: bool
 
 
 class Attributor:
@@ -36,7 +38,9 @@ class Attributor:
     def disown(self, job: RunningJob) -> None:
         self._disowned.update((process.pid, process.started) for process in job.processes)
 
-    def apply(self, snapshot: Snapshot) -> Attribution:
+    def apply(self, snapshot: Snapshot, *, full: bool) -> Attribution:
+        """``full``: every counter was read. Only such a snapshot opens or closes a record."""
+        before, ending = set(self._registry.running), False
         uses = uses_of(snapshot)
         known = self._pids.look_up(p.pid for use in uses.values() for p in use.processes or ())
         if self._pids.sees_all:
@@ -58,12 +62,15 @@ class Attributor:
             listed = (u in uses and uses[u].processes is not None for u in job.recording.uuids)
             over = job.lifetime.is_over(self._machine, Presence(processes, all(listed)))
             # The last interval is a vanished job's only while nobody else has taken its place.
-            if not (over and any(portion.shared for portion in portions.values())):
+            replaced = over and any(portion.shared for portion in portions.values())
+            if not replaced and (full or job.owner in before):
                 job.add(snapshot, portions, attributed)
-            if over:
+            if over and full:
                 self._registry.end(job, complete=not job.lifetime.in_doubt)
+            ending |= over
         self._finder.keep_sluids({owner.id for owner in self._registry.running})
-        return Attribution(uses, known, jobs)
+        changed = ending or not before.issuperset(self._registry.running)
+        return Attribution(uses, known, jobs, changed and not full)
 
     def _admit_pods(self, uses: Mapping[str, Use]) -> None:
         for owner, given in self._finder.pods.items():

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from gisagent.insight.explain import job_reports
 from gisagent.jobs.requests import Stop
-from gisagent.model.gpu_map import GpuMap
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import DcgmFigures, Report
 from gisagent.model.snapshot import Snapshot
@@ -53,9 +52,9 @@ class JobRegistry:
         if not self._restoring:
             self._predecessor.read_mail()
 
-    def restore(self, gpu_map: GpuMap) -> None:
+    def restore(self, snapshot: Snapshot) -> None:
         """Carry on with the earlier daemon's jobs, once there is a map to find their GPUs on."""
-        if not self._restoring or not gpu_map:
+        if not self._restoring or not snapshot.map:
             return
         # First all that can fail, so that the next round can try again.
         lifetimes = [saved.lifetime(self._node.machine) for saved in self._predecessor.jobs]
@@ -68,12 +67,14 @@ class JobRegistry:
             # Of a job that is in doubt, a long absence must not be billed to it.
             certain = stop is not None or (lifetime is not None and not lifetime.in_doubt)
             job = self.begin(saved.owner, saved.info, lifetime or UntilStopped(None), certain)
-            job.hold(filter(None, map(gpu_map.find, saved.uuids)))
+            job.hold(filter(None, map(snapshot.map.find, saved.uuids)))
             job.series.id, job.series.start = saved.series_id or job.series.id, saved.start
             job.nested, job.group_name = saved.nested, saved.group_name
             job.wants_group |= saved.wants_group
             if stop:
-                self._end_in_absence(job, stop, gpu_map)
+                job.add_unread(snapshot, stop.monotonic or snapshot.monotonic)
+                job.recording.note("The job was stopped while the daemon was not running.")
+                self.end(job, exit_code=stop.exit_code, signal=stop.signal)
 
     def stop_unrestored(self, stop: Stop, peer: Peer) -> None:
         """The job may be one of the earlier daemon's, which we take up once a GPU answers."""
@@ -194,14 +195,6 @@ class JobRegistry:
         self.groups.executor.drain(CLOSE_SECONDS)
         self.store.flush(CLOSE_SECONDS)
         self.store.close()
-
-    def _end_in_absence(self, job: RunningJob, stop: Stop, gpu_map: GpuMap) -> None:
-        """`job stop` came while no daemon ran. The record ends then, with no closing reading."""
-        now = time.monotonic()
-        ago = max(now - (stop.monotonic or now), 0)
-        job.recording.add(Snapshot(time.time() - ago, now - ago, gpu_map, {}), {})
-        job.recording.note("The job was stopped while the daemon was not running.")
-        self.end(job, exit_code=stop.exit_code, signal=stop.signal)
 
 
 def _our_part(record: Report) -> Report:

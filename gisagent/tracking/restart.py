@@ -74,7 +74,11 @@ class Predecessor:
         job.describe(recording.job, continues=earlier.run_ids[0])
         missed = abs(time.time() - _end(earlier))
         said = f"The daemon restarted during this job, and was away for {missed:,.0f} s"
-        recording.note(f"{said}. The totals leave out that time.")
+        if ran_throughout or missed <= HANDOVER_SECONDS:
+            recording.continue_from(earlier)
+            recording.note(f"{said}. Only the cards' counters span that time.")
+        else:
+            recording.note(f"{said}. The totals leave out that time.")
         if handover and missed <= HANDOVER_SECONDS:
             # The new recording will say how the job ended.
             self._store.keep(explain(replace(earlier, job=replace(earlier.job, complete=True))))

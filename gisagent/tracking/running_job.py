@@ -1,5 +1,6 @@
 """One running job in the daemon: its recording, its series and its lifetime."""
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -11,7 +12,7 @@ from gisagent.model.snapshot import GpuProcess, Snapshot
 from gisagent.node.node import Node
 from gisagent.owners.owner import Owner
 from gisagent.owners.process import Process
-from gisagent.records.shares import Portion
+from gisagent.records.shares import MAX_OTHERS, Portion
 from gisagent.records.totals.claims import Claim
 from gisagent.tracking.lifetimes import Lifetime
 from gisagent.tracking.series import JobSeries
@@ -80,13 +81,18 @@ class RunningJob:
         self, snapshot: Snapshot, portions: Mapping[str, Portion], known: Mapping[int, Process]
     ) -> None:
         own = _pids(portion.own or () for portion in portions.values())
-        others = _pids(portion.others for portion in portions.values())
-        self._claims = {
-            pid: Claim(pid in own, known[pid].name) for pid in (own | others) & known.keys()
-        }
+        snapshot = _narrowed(snapshot, portions)
+        listed = _pids(sample.processes or () for sample in snapshot.samples.values())
+        self._claims = {pid: Claim(pid in own, known[pid].name) for pid in listed & known.keys()}
         shares = {uuid: portion.of_card for uuid, portion in portions.items()}
-        self.recording.add(_narrowed(snapshot, portions), shares)
+        self.recording.add(snapshot, shares)
         self.series.add(self.recording, snapshot, portions, self.allocated)
+
+    def add_unread(self, latest: Snapshot, monotonic: float) -> None:
+        """The job began or ended at a time when no card could be read."""
+        monotonic = min(monotonic, time.monotonic())
+        wall = latest.time + monotonic - latest.monotonic
+        self.recording.add(replace(latest, time=wall, monotonic=monotonic, samples={}), {})
 
     def row(self) -> JobRow:
         info, gpus = self.recording.job, tuple(self.series.gpus.values())
@@ -117,5 +123,9 @@ def _narrowed(snapshot: Snapshot, portions: Mapping[str, Portion]) -> Snapshot:
             on_cards[portion.card] = (*on_cards.get(portion.card, ()), *(listed or ()))
     for card, listed in on_cards.items():
         if card in snapshot.samples and card not in samples:
+            ours = _pids([listed])
+            # Those on its other slices share the card too.
+            beside = (p for p in snapshot.samples[card].processes or () if p.pid not in ours)
+            listed += tuple(islice(beside, MAX_OTHERS))
             samples[card] = replace(snapshot.samples[card], processes=listed)
     return replace(snapshot, samples=samples)

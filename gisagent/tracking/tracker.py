@@ -1,5 +1,6 @@
 """The daemon's job tracking: it takes each round's snapshot, and the control socket's requests."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -58,6 +59,7 @@ class JobTracker:
         self._attributor = Attributor(node.machine, self._registry, self._finder)
         self._epilogs = control.Epilogs()
         self._map = GpuMap()
+        self._latest: Snapshot | None = None
         self._busy: set[str] = set()
         self._swept = not settings.dcgm_group
         self._processes: ProcessRows | None = None
@@ -71,11 +73,15 @@ class JobTracker:
         """The GPUs that need detailed snapshots."""
         return self._busy.union(*(job.recording.uuids for job in self._registry.running.values()))
 
-    def observe(self, snapshot: Snapshot) -> None:
-        self._map = snapshot.map
+    def observe(self, snapshot: Snapshot, *, full: bool = False) -> None:
+        """``full``: every counter was asked for, whatever its cadence."""
+        self._map, self._latest = snapshot.map, snapshot
         with self._registry.lock:
-            self._registry.restore(snapshot.map)
-            result = self._attributor.apply(snapshot)
+            self._registry.restore(snapshot)
+            result = self._attributor.apply(snapshot, full=full)
+        if result.needs_full_reading:
+            self._read_now(brief=True)
+            return
         if not self._swept and self._node.dcgm.connected:
             self._swept = True
             self._registry.groups.sweep()
@@ -115,6 +121,10 @@ class JobTracker:
 
     def close(self) -> None:
         """Running jobs are left incomplete, for the next daemon to carry on with."""
+        if self._registry.running:
+            # Whatever goes wrong with this reading, the records must still be written.
+            with contextlib.suppress(Exception):
+                self._read_now(brief=True)
         self._finder.close()
         with self._registry.lock:
             self._registry.close()
@@ -166,7 +176,7 @@ class JobTracker:
         # Before the reading, which would start the group and keep the future to itself.
         wanted = job.wants_group and not self.paused
         grouped = self._registry.groups.cover(job, self._map) if wanted else None
-        self._read_now(hook=request.hook)
+        self._read_now(job, brief=request.hook)
         return _after(None if request.hook else grouped, lambda: {"started": True})
 
     def _gpus(self, request: Start) -> tuple[Gpu, ...]:
@@ -218,7 +228,7 @@ class JobTracker:
         if job is None:
             self._registry.stop_unrestored(request, peer)
             return {"stopped": False, "report": None}
-        self._read_now(hook=request.hook)
+        self._read_now(job, brief=request.hook)
         finished = None
         with self._registry.lock:
             if not job.ended:
@@ -243,15 +253,18 @@ class JobTracker:
         within = self._finder.owner(caller) if caller else None
         return Owner("named", job_id, peer.uid, within.id if within else None)
 
-    def _read_now(self, *, hook: bool) -> None:
+    def _read_now(self, job: RunningJob | None = None, *, brief: bool) -> None:
         """Read every counter, as each end of a job needs."""
         if self.paused:
+            if job and self._latest:
+                with self._registry.lock:
+                    job.add_unread(self._latest, time.monotonic())
             self._publish(self.view)
         else:
-            wait = HOOK_READING_SECONDS if hook else None
+            wait = HOOK_READING_SECONDS if brief else None
             snapshot = self._node.snapshot(detail=self.detail, everything=True, wait=wait)
             self._share(snapshot)
-            self.observe(snapshot)
+            self.observe(snapshot, full=True)
 
     def _publish(self, view: JobsView) -> None:
         with self._registry.lock:

@@ -221,5 +221,5 @@ def test_resume_tells_of_a_card_that_the_reset_did_not_mend(node, serve):
     node.simulation.inject("lost", node.cards[1].uuid)
     assert f"warning: {node.cards[1].bus_id} is lost" in node.run("resume").stderr
     node.json("pause")
-    node.simulation.mend()
+    node.simulation.clear_fault()
     assert node.json("resume")["problems"] == []

@@ -69,7 +69,7 @@ def test_a_card_that_goes_is_reported_and_comes_back(node, serve, fault):
     for op in ("pause", "resume"):
         request(node.settings, op, timeout=120)
     assert after_rounds(daemon).value("gpu_state", uuid=uuid, state="lost") == 1
-    node.simulation.mend()
+    node.simulation.clear_fault()
     daemon.until_value("gpu_health", 1, uuid=uuid, state="healthy")
 
 
@@ -92,7 +92,7 @@ def test_only_errors_that_are_new_count_against_a_card(simulate, serve):
     assert scrape.labels("gpu_problem")["reason"] == "thermal_slowdown"
     slowed = {sample.labels["reason"] for sample in scrape.all("gpu_slowdown") if sample.value}
     assert slowed == {"power", "software_thermal"}
-    node.simulation.mend()
+    node.simulation.clear_fault()
     daemon.until_value("gpu_health", 1, state="healthy")
     node.simulation.inject("count", uuid, name="uncorrectable_ecc_errors", amount=1)
     daemon.until_value("gpu_problem", 1, reason="uncorrectable_ecc", severity="failure")
@@ -142,7 +142,7 @@ def test_a_host_engine_that_restarts_is_rejoined_with_its_new_ids_and_no_gap(nod
     assert until_dcgm(daemon, False, 3).value("source_expected", source="dcgm") == 1
     # In this order, so that the engine never answers with its old IDs.
     node.simulation.inject("dcgm_restart", ids=[0, 2, 1])
-    node.simulation.mend("dcgm_stopped")
+    node.simulation.clear_fault("dcgm_stopped")
     scrape = until_dcgm(daemon, True, 3)
     assert [scrape.labels("gpu_info", uuid=c.uuid)["dcgm_id"] for c in node.cards] == [*"021"]
 
@@ -152,7 +152,7 @@ def test_a_host_engine_that_started_before_the_driver_is_joined_once_it_knows_th
     node.simulation.inject("dcgm_no_gpus")
     daemon = serve("--dcgm-host", "localhost")
     assert len(daemon.scrape().all("gpu_power_watts")) == 3
-    node.simulation.mend()
+    node.simulation.clear_fault()
     node.simulation.inject("dcgm_restart")
     until_dcgm(daemon, True, 3)
 
@@ -196,7 +196,7 @@ def test_a_card_whose_calls_hang_goes_down_alone_and_comes_back(node, serve):
     daemon.until_value("gpu_power_watts", 123, uuid=other)
     daemon.until(lambda scrape: scrape.value("gpu_sample_age_seconds", uuid=uuid) > 15)
     assert len(daemon.children()) <= children + 1
-    node.simulation.mend("hang")
+    node.simulation.clear_fault("hang")
     daemon.until_value("gpu_up", 1, uuid=uuid)
 
 
@@ -349,7 +349,7 @@ def test_a_driver_that_differs_from_its_library_is_named_and_then_recovered_from
     daemon.until_value("source_up", 0, source="nvml")
     assert "version" in daemon.json("/api/v1/gpus")["sources"]["nvml"]["reason"]
     assert "nvml is down" in daemon.log
-    node.simulation.mend()
+    node.simulation.clear_fault()
     eventually(lambda: daemon.get("/ready").status == 200)
     daemon.until_value("gpus", 3, state="ok")
 
@@ -376,5 +376,5 @@ def test_losing_access_to_every_card_is_not_taken_for_lost_hardware(node, serve)
     scrape = daemon.until(hidden)
     assert [sample.value for sample in scrape.all("gpu_up")] == [0, 0, 0]
     assert not scrape.all("gpu_problem")
-    node.simulation.mend()
+    node.simulation.clear_fault()
     daemon.until(lambda scrape: len(scrape.all("gpu_power_watts")) == 3)

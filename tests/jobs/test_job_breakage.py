@@ -89,7 +89,7 @@ def test_behind_a_frozen_engine_the_record_is_finished_and_the_thaw_leaves_nothi
     assert not any("DCGM" in note for note in record["notes"])
     eventually(lambda: list(node.folder.glob("*.txt")))
     time.sleep(3)  # A recorder that does not wait for the thaw is gone by now.
-    node.simulation.mend("dcgm_frozen")
+    node.simulation.clear_fault("dcgm_frozen")
     eventually(lambda: not processes())
     assert (engine.groups(), engine.jobs()) == ({}, [])
 
@@ -195,3 +195,22 @@ main()
     with subprocess.Popen(command, cwd=node.folder, **PIPES) as wrapper:
         assert wrapper.stdout.readline() == b"up\n"
         wrapper.kill()
+
+
+@pytest.mark.parametrize("victim", ["gisagent job run", "gisagent-record"])
+def test_a_process_of_ours_that_was_stopped_adds_no_time_to_the_job(node, victim):
+    # Its own session, so that nothing but this test continues the stopped process.
+    wrapper = node.start("job", "run", "--", *ECHO, **PIPES, start_new_session=True)
+    wrapper.stdout.readline()
+    eventually(lambda: records(node.folder))
+    send(stopped := [pid for pid, words in processes().items() if victim in words], signal.SIGSTOP)
+    wrapper.stdin.write("last\n")
+    wrapper.stdin.flush()
+    wrapper.stdout.readline()
+    time.sleep(3)
+    continued = time.time()
+    send(stopped, signal.SIGCONT)
+    wrapper.communicate()
+    (record,) = finished(node.folder)
+    assert record["job"]["end_timestamp_seconds"] < continued - 1
+    assert all(gpu["end_timestamp_seconds"] < continued - 1 for gpu in record["gpus"])

@@ -113,7 +113,7 @@ def test_a_file_that_is_not_our_cache_is_never_overwritten(node, tmp_path):
 def test_a_failure_of_cuda_is_not_remembered(node, look):
     node.simulation.inject("cuda_fails", code=802)
     assert "fabricmanager" in look()[0].sources["cuda"].reason
-    node.simulation.mend()
+    node.simulation.clear_fault()
     assert look()[0].sources["cuda"].state == "up"
 
 

@@ -198,7 +198,7 @@ def test_a_hung_card_costs_the_others_nothing_and_comes_back(node, opened):
     node.simulation.inject("hang", node.cards[1].uuid)
     eventually(lambda: states(live) == ["ok", "unresponsive", "ok"])
     assert set(live.snapshot(wait=30).samples) == {node.cards[0].uuid, node.cards[2].uuid}
-    node.simulation.mend()
+    node.simulation.clear_fault()
     eventually(lambda: states(live) == ["ok"] * 3 and len(live.snapshot().samples) == 3)
 
 
@@ -215,7 +215,7 @@ def test_a_driver_that_never_starts_leaves_our_cards_unresponsive_until_it_does(
     live = in_background(opened, node).result(120)
     eventually(lambda: states(live) == ["unresponsive", "hidden", "unresponsive"])
     assert {gpu.index.nvml for gpu in live.map()} == {None}
-    node.simulation.mend()
+    node.simulation.clear_fault()
     eventually(lambda: [gpu.index.torch for gpu in live.snapshot().map] == [0, None, 1])
     assert states(live) == ["ok", "hidden", "ok"]
 
@@ -227,7 +227,7 @@ def test_the_map_follows_a_card_that_goes_and_returns(node, opened, fault, state
     live = opened(node)
     node.simulation.inject(fault, node.cards[2].uuid)
     eventually(lambda: states(live) == ["ok", "ok", state])
-    node.simulation.mend()
+    node.simulation.clear_fault()
     eventually(lambda: states(live) == ["ok"] * 3 and len(live.snapshot().samples) == 3)
 
 
@@ -235,7 +235,7 @@ def test_a_card_that_was_missing_at_the_start_is_found_when_it_comes(node, opene
     node.simulation.inject("vanished", node.cards[0].uuid)
     live = opened(node)
     assert len(live.map()) == 2
-    node.simulation.mend()
+    node.simulation.clear_fault()
     eventually(lambda: [gpu.index.torch for gpu in live.snapshot().map] == [2, 0, 1])
     assert [gpu.index.nvml for gpu in live.map()] == [0, 1, 2]
 

@@ -185,8 +185,8 @@ class SimulatedEngine(HostEngine):
         monkeypatch.setenv("GISAGENT_DCGM_HOST", self.address)
 
     def start(self):
-        self.simulation.mend("dcgm_stopped")
-        self.simulation.mend("dcgm_no_gpus")
+        self.simulation.clear_fault("dcgm_stopped")
+        self.simulation.clear_fault("dcgm_no_gpus")
         self.simulation.inject("dcgm_restart")
 
     def kill(self):
@@ -204,7 +204,7 @@ class SimulatedEngine(HostEngine):
         self.simulation.inject("dcgm_frozen")
 
     def thaw(self):
-        self.simulation.mend("dcgm_frozen")
+        self.simulation.clear_fault("dcgm_frozen")
 
     def ids(self):
         return {card.uuid: gpu_id for gpu_id, card in self.cards().items()}

@@ -23,6 +23,6 @@ def test_behind_a_slow_engine_it_leaves_no_dcgm_job(simulate):
         node.simulation.inject("dcgm_frozen")
         run.process.terminate()
         run.wait_for("for DCGM to remove")
-        node.simulation.mend("dcgm_frozen")
+        node.simulation.clear_fault("dcgm_frozen")
         run.finish()
     assert (engine.groups(), engine.jobs()) == ({}, [])

@@ -149,11 +149,12 @@ def test_a_silent_hang_or_a_cuda_error_fails_and_the_run_still_ends(simulate):
     assert (status, [*map(codes, report["gpus"])]) == (1, [{"hang"}, {"cuda_error"}])
 
 
-def test_output_that_cannot_be_written_leaves_the_exit_status_alone(simulate):
+@pytest.mark.parametrize(("fault", "status"), [(("--inject-fault", "nan"), 1), ((), 0)])
+def test_output_that_cannot_be_written_leaves_the_exit_status_alone(simulate, fault, status):
     node = simulate(ONE)
-    words = ("run-stress", "--duration", "0.5", "--inject-fault", "nan")
+    words = ("run-stress", "--duration", "0.5", *fault)
     with open("/dev/full", "w") as full, node.start(*words, stdout=full) as process:
-        assert process.wait(180) == 1
+        assert process.wait(180) == status
 
 
 def test_a_closed_stdout_does_not_turn_a_pass_into_a_failure(node, quick_workers):

@@ -215,7 +215,7 @@ def test_a_fault_that_only_the_closing_reading_shows_fails_the_card(
         eventually(lambda: not workers_of(run.process.pid))
         node.simulation.inject(fault, **details)
         time.sleep(late_seconds)
-        node.simulation.mend("hang")
+        node.simulation.clear_fault("hang")
         status, report = run.finish()
     assert (status, codes(report)) == (1, {code})
 

@@ -20,7 +20,7 @@ class Tracking:
 
     def round(self):
         self.snapshot = self.node.snapshot(detail=self.tracker.detail, everything=True, wait=60)
-        self.tracker.observe(self.snapshot)
+        self.tracker.observe(self.snapshot, full=True)
         return self.jobs
 
     @property

@@ -113,7 +113,7 @@ def test_a_card_that_hangs_does_not_end_its_job(node, serve):
     daemon.until_value("job_running", 1)
     node.simulation.inject("hang", uuid)
     assert daemon.until_value("gpu_up", 0, uuid=uuid).value("job_running") == 1
-    node.simulation.mend()
+    node.simulation.clear_fault()
     daemon.until_value("job_gpu_processes", 1)
     assert len(daemon.json("/api/v1/jobs/42")["run_ids"]) == 1
 
@@ -183,7 +183,7 @@ def test_a_frozen_engine_does_not_hold_up_the_jobs(node, serve):
     node.simulation.clear_load(PID)
     daemon.until_value("job_running", 0)
     assert daemon.json("/api/v1/jobs/42")["job"]["complete"]
-    node.simulation.mend()
+    node.simulation.clear_fault()
 
 
 def test_process_series_are_capped_to_the_largest(node, serve):
@@ -193,3 +193,18 @@ def test_process_series_are_capped_to_the_largest(node, serve):
     scrape = daemon.until_value("processes_omitted", 3)
     found = {(s.labels["pid"], s.labels["user"]) for s in scrape.all("process_info")}
     assert found == {(str(PID + 3), "root"), (str(PID + 4), "root")}
+
+
+def test_errors_between_two_slow_readings_go_to_the_job_that_ran_then(simulate, serve):
+    node = simulate("server")
+    daemon, uuid, simulation = serve(), node.cards[0].uuid, node.simulation
+    for job, amount in ((41, 1), (42, 2)):
+        simulation.inject("count", uuid, name="correctable_ecc_errors", amount=100)
+        simulation.set_load(uuid, PID + job, cgroup=slurm(job))
+        daemon.until(lambda scrape, job=job: held(scrape, str(job)))
+        simulation.inject("count", uuid, name="correctable_ecc_errors", amount=amount)
+        simulation.clear_load(PID + job)
+        route = f"/api/v1/jobs/{job}"
+        eventually(lambda route=route: daemon.json(route)["job"]["complete"])
+        total = daemon.json(route)["total"]
+        assert (total["correctable_ecc_errors"], total["unseen_seconds"]) == (amount, {})

@@ -7,7 +7,7 @@ import typer
 
 from gisagent.cli.job_options import output_option
 from gisagent.cli.options import CACHE, NODE
-from gisagent.cli.output import print_json, say, warn
+from gisagent.cli.output import keep_exit_code, print_json, say, warn
 from gisagent.model.report import Report
 from gisagent.reports.render import render
 from gisagent.reports.text import job_text
@@ -41,6 +41,7 @@ Fp16 = Annotated[bool, typer.Option("--fp16", help="The same as --dtype fp16.")]
 
 def present(report: Report, record: Path | None, save: bool, as_json: bool) -> None:
     """Print the report, and ``save`` it beside its record. Neither can alter the verdict."""
+    keep_exit_code()
     if save and record:
         try:
             replace_file(record.with_suffix(".txt"), render([report], "text"))

@@ -5,6 +5,7 @@ import importlib
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -31,7 +32,7 @@ _FINISH_SECONDS = 120
 class Role:
     """How the recorder can end, besides by a message from its starter, and what it writes."""
 
-    # Whether the job goes on. It is asked once the starter has gone.
+    # Whether the job goes on. Once the starter has gone, that decides when we stop.
     job_lives: Callable[[], bool]
     # Where `job stop` and `job show` call.
     listener: socket.socket | None = None
@@ -72,7 +73,7 @@ def record(plan: Plan, starter: Channel, role: Role) -> None:
 
 
 def _finish(plan: Plan, recorder: Recorder, starter: Channel, role: Role) -> None:
-    caller, ending = _wait_for_stop(recorder, starter, role)
+    caller, ending = _wait_for_stop(plan, recorder, starter, role)
     if ending.monotonic is not None:
         recorder.ended(ending.monotonic)
     if role.listener:
@@ -100,7 +101,7 @@ def _finish(plan: Plan, recorder: Recorder, starter: Channel, role: Role) -> Non
 
 
 def _wait_for_stop(
-    recorder: Recorder, starter: Channel, role: Role
+    plan: Plan, recorder: Recorder, starter: Channel, role: Role
 ) -> tuple[Channel | None, messages.Ended | Stop]:
     """Returns the client that stopped the recording, if one did, and how the job ended."""
     terminated, wake = os.pipe()
@@ -108,6 +109,7 @@ def _wait_for_stop(
         signal.signal(signal.SIGTERM, lambda *_: os.write(wake, b"\0"))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     listening = [role.listener] if role.listener else []
+    gone = None
     while True:
         while message := starter.receive(messages.TO_RECORDER, 0):
             if isinstance(message, messages.Began):
@@ -126,7 +128,7 @@ def _wait_for_stop(
                 return caller, request
             with contextlib.closing(caller):
                 caller.send(Done(recorder.report()), skipped=("series",))
-        if starter.closed:
-            readable([terminated, *listening], _POLL_SECONDS)
-        else:
-            readable([terminated, starter, *listening], None)
+        # A starter that is stopped reports the job's end late.
+        if plan.root_pid and not role.job_lives():
+            recorder.ended(gone := gone or time.monotonic())
+        readable([terminated, *listening, *([] if starter.closed else [starter])], _POLL_SECONDS)

@@ -82,8 +82,10 @@ class GpuTotals:
         """Start where an earlier recording ``ended``, with the counters that it read to its end."""
         self.start = ended
         end = counts.own_spans(earlier)[-1][1]
-        for name, stretches in counts.stretches_of(earlier).items():
-            last = stretches[-1] if stretches else Stretch(0, -math.inf)
+        stretches = counts.stretches_of(earlier)
+        for name, value in earlier.last_counters.items():
+            # A slow counter that was read only once has no stretch yet.
+            last = (stretches.get(name) or [Stretch(end, end, 0, value)])[-1]
             read_to_the_end = last.end_seconds >= end - ROUNDING_SECONDS
             if name in self._fields and last.last is not None and read_to_the_end:
                 self._counter(name).add(ended, last.last, None)
@@ -265,7 +267,10 @@ class GpuTotals:
             series=self._timeline.series(),
             **figures,
         )
-        return counts.with_marks(counts.with_counts(report, stretches, xids))
+        report = counts.with_marks(counts.with_counts(report, stretches, xids))
+        # A restarted daemon counts on from these.
+        read_once = {n: c.value for n, c in self._counters.items() if n not in stretches}
+        return replace(report, last_counters={**read_once, **report.last_counters})
 
     def _stretches(self, end: float) -> tuple[dict[str, list[Stretch]], set[str]]:
         """When each counted figure was observed up to ``end``, and which are estimates."""

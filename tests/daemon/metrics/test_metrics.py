@@ -164,7 +164,7 @@ def test_a_peak_between_two_scrapes_is_shown_to_every_scraper(node, serve):
     idle = power()
     node.simulation.inject("reading", uuid, name="power_watts", value=444)
     eventually(lambda: power() == 444)
-    node.simulation.mend()
+    node.simulation.clear_fault()
     eventually(lambda: power() == idle)
     for scrape in (daemon.scrape(), daemon.scrape()):
         assert scrape.value("gpu_power_watts", uuid=uuid) == idle
