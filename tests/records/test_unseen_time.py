@@ -200,3 +200,23 @@ def test_older_records_whose_counters_contradict_their_times_are_marked():
     total = job_reports(older(each.report()) for each in records)[0].total
     assert (total.energy_joules, total.power_watts.avg) == (12_000, 300)
     assert ENERGY in total.estimated
+
+
+@pytest.mark.parametrize(("errors", "count", "state"), [(0, 0, "unknown"), (2, 2, "failure")])
+def test_a_counter_that_reads_0_at_a_late_first_reading_has_missed_nothing(errors, count, state):
+    running = feed(recording(), [2], lambda t: steady(t) | {ECC: 0})
+    running.backdate(2)
+    report = feed(running, range(3, 21), lambda t: steady(t) | {ECC: errors}).report(complete=True)
+    for total in (report.total, job_reports([report, record(range(30, 41))])[0].total):
+        assert (total.uncorrectable_ecc_errors, ECC in total.unseen_seconds) == (count, False)
+        # Its 7 errors may have come after the job began, and so may an XID.
+        assert (total.correctable_ecc_errors, total.xid_errors) == (None, None)
+        assert total.health.state == state
+
+
+def test_a_counter_that_reads_0_after_a_gap_in_which_it_may_have_been_reset_proves_nothing():
+    earlier = feed(recording(), range(21), lambda t: steady(t) if t < 15 else None).report()
+    later = recording()
+    later.continue_from(earlier)
+    total = feed(later, range(30, 41), lambda t: steady(t) | {ECC: 0}).report().total
+    assert (total.uncorrectable_ecc_errors, total.unseen_seconds[ECC]) == (None, 10)

@@ -52,6 +52,7 @@ class GpuTotals:
         self._max_gap = 2 * interval + 3
         # The recording's start may precede its first snapshot.
         self.start = self._first = math.inf
+        self._continued = False
         self._last = self._sampled = self._taken = -math.inf
         self._samples = Stretches()
         # The readings of the first and of the latest snapshot, fresh or carried over.
@@ -80,7 +81,8 @@ class GpuTotals:
 
     def continue_from(self, earlier: GpuReport, ended: float) -> None:
         """Start where an earlier recording ``ended``, with the counters that it read to its end."""
-        self.start = ended
+        # The driver may have been reloaded since, so a counter's 0 says nothing of the gap.
+        self.start, self._continued = ended, True
         end = counts.own_spans(earlier)[-1][1]
         stretches = counts.stretches_of(earlier)
         for name, value in earlier.last_counters.items():
@@ -287,7 +289,9 @@ class GpuTotals:
                     continue  # The job was over before this slow counter's second reading.
                 # A slow counter is up to date for as long as no reading that was due has failed.
                 if own and opened:
-                    start = min(own[0].start_seconds, self._first)
+                    # A counter that still reads 0 did not grow before a late first reading.
+                    unused = own[0].last == own[0].growth and not self._continued
+                    start = min(own[0].start_seconds, self.start if unused else self._first)
                     own = [replace(own[0], start_seconds=start), *own[1:]]
                 rows[name] = _closed(own, self._last if closed else -math.inf, end)
         stretches, estimated = {}, set()
