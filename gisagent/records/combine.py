@@ -56,8 +56,7 @@ def combine(recordings: Sequence[GpuReport]) -> GpuReport:
     ]
     verdicts = [gpu.verdict for gpu in gpus if gpu.verdict]
     # The results are those of the run that decides the verdict: the latest of the worst.
-    runs = sorted(gpus, key=lambda g: -WORST_FIRST.index(g.verdict.result) if g.verdict else -3)
-    runs.reverse()
+    run = min(reversed(gpus), key=lambda g: WORST_FIRST.index(g.verdict.result) if g.verdict else 3)
     health = worst_health([gpu.health for gpu in gpus])
     if health.state == "unknown" and any(gpu.samples for gpu in gpus):
         # One recording may have seen what another missed. The counts decide.
@@ -81,8 +80,8 @@ def combine(recordings: Sequence[GpuReport]) -> GpuReport:
         processes=_processes(zip(gpus, new, strict=True)),
         dcgm=_dcgm(gpus, new),
         verdict=Verdict.worst(verdicts) if verdicts else None,
-        stress=next((gpu.stress for gpu in runs if gpu.stress), None),
-        bench=next((gpu.bench for gpu in runs if gpu.bench), None),
+        stress=run.stress,
+        bench=run.bench,
         series=_series(gpus),
     )
     return _with_share(_with_figures(gpu, gpus), gpus, new)

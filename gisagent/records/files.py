@@ -4,10 +4,12 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gisagent.model.report import FORMAT_VERSION, Report
+from gisagent.model.report_results import Reason, Verdict
 from gisagent.util.errors import UsageError
 from gisagent.util.text import printable, quoted, read_text
 from gisagent.util.typed_json import ShapeError, decode, decode_quickly
@@ -19,6 +21,12 @@ MAX_FOLDER_DEPTH = 8
 _HEAD = f'{{"format":"{FORMAT}","format_version":{FORMAT_VERSION},'
 # The plots' points as we write them. They are most of a record, and of the time to parse it.
 _SERIES = re.compile(r',"series":\{"step_seconds":[0-9.]+,"values":\{[^}]*\}\}')
+_NAME = re.compile(r"gisagent-.+-[0-9a-f]{12}\.json")
+_UNREADABLE_NOTE = "A record of this job could not be read. The totals leave it out."
+_UNREADABLE = Verdict(
+    "inconclusive",
+    (Reason("unreadable_record", "a record could not be read", "Copy it again, or run it again."),),
+)
 
 
 def record_text(report: Report) -> str:
@@ -34,18 +42,38 @@ def read_records(
     series: bool = False,
 ) -> list[Report]:
     """The records in these files and folders. A file that is none is named and skipped."""
-    records = []
+    found, skipped = [], []
     for path in _files(paths, warn):
+        text = ""
         try:
-            records += _read(path, job_id, series)
+            text = read_text(path, "record", MAX_RECORD_BYTES)
+            found += [(r, _job_clues(path, text)) for r in _parsed(path, text, job_id, series)]
         except UsageError as error:
             warn(f"skipped: {error}")
-    return records
+            skipped.append((path, _job_clues(path, text)))
+    # Nothing is lost with a damaged copy of a record that was read.
+    run_ids = {run_id for record, _ in found for run_id in record.run_ids}
+    lost = {c for p, clues in skipped if p.stem.rpartition("-")[2] not in run_ids for c in clues}
+    return [record if lost.isdisjoint(clues) else _lacking_one(record) for record, clues in found]
 
 
-def _read(path: Path, job_id: str | None, series: bool) -> list[Report]:
+def _job_clues(path: Path, text: str) -> list[str]:
+    """What ties even a cut file to a job: its start, and its name without the run ID."""
+    start, whole, _ = text[:4_096].partition(',"user":')
+    clues = [start] if whole else []
+    return [*clues, path.name.rpartition("-")[0]] if _NAME.fullmatch(path.name) else clues
+
+
+def _lacking_one(record: Report) -> Report:
+    record = replace(record, notes=(_UNREADABLE_NOTE, *record.notes))
+    if record.job.kind == "job":
+        return record
+    verdict = Verdict.worst(filter(None, (record.verdict, _UNREADABLE)))
+    return replace(record, verdict=verdict)
+
+
+def _parsed(path: Path, text: str, job_id: str | None, series: bool) -> list[Report]:
     """The file's record, or none if it is of another job."""
-    text = read_text(path, "record", MAX_RECORD_BYTES)
     text = text if series else _SERIES.sub("", text)
     if text.startswith(_HEAD) and (report := decode_quickly(Report, text)):
         return [report] if job_id in (None, *_names(vars(report.job))) else []

@@ -215,12 +215,15 @@ def _missing_nodes(records: Sequence[Report]) -> tuple[str, ...]:
 def _missing_tasks(records: Sequence[Report]) -> Iterator[str]:
     """A note for each step that lacks records: a card can be missing though its node is not."""
     steps: defaultdict[tuple[int, str, str], set[object]] = defaultdict(set)
+    several = len({record.job.task for record in records}) > 1
     for record in records:
         part = record.job
         # A record that was merged before no longer says which tasks it holds.
         given = record.run_ids if part.task is None and len(record.run_ids) > 1 else [part.task]
-        # Tasks that name themselves, or a block of their own, expect no peers.
-        if part.step and part.nodes and part.id == part.labels.get("slurm_job_id"):
+        # Tasks that name themselves, or a block of their own, expect no peers. Stress runs that
+        # share an ID do: it was given to the whole step.
+        peers = part.id == part.labels.get("slurm_job_id") or (part.kind != "job" and several)
+        if part.step and part.nodes and peers:
             steps[part.restart, part.step, part.labels.get("step_tasks", "")].update(given)
     for (_, step, count), tasks in steps.items():
         if re.fullmatch(r"[0-9]{1,9}", count) and len(tasks) < int(count):

@@ -31,6 +31,11 @@ def caveats(report: Report, format: str) -> Iterator[str]:
     """Warnings about facts that the format cannot show. Each follows the job's name."""
     if report.missing_nodes and format in ("csv", "dcgmi"):
         yield f"has no record from {some(report.missing_nodes)}"
+    if report.verdict and format in ("csv", "dcgmi"):
+        # Each GPU's own verdict may be a pass all the same.
+        for reason in report.verdict.reasons:
+            if reason.code in ("missing_tasks", "unreadable_record"):
+                yield f"is no pass: {reason.message}"
     if format == "dcgmi":
         if report.simulated:
             yield "was simulated"

@@ -13,8 +13,9 @@ from gisagent.model import report as model
 from gisagent.model import report_results as results
 from gisagent.records.files import MAX_RECORD_BYTES, read_records
 from gisagent.records.store import write_record
-from gisagent.reports.render import FORMATS, render
+from gisagent.reports.render import FORMATS, caveats, render
 from tests.records.scripted import card, record
+from tests.reports.results import judged, stress
 from tests.support import DATA, ROOT, gisagent
 
 FIXTURES = [DATA / "format1" / f"record-{kind}.json" for kind in ("job", "stress", "bench")]
@@ -76,6 +77,31 @@ def test_a_truncated_foreign_or_newer_record_is_named_and_the_rest_merge(tmp_pat
     assert len(done.stderr.splitlines()) == len(bad) + 1
     for name, (_, cause) in bad.items():
         assert re.search(f"{name} .*{cause}", done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("host", "job_id", "kept", "result"),
+    [
+        ("node1", "42", 0, "inconclusive"),
+        ("node2", "42", 900, "inconclusive"),
+        ("node1", "42-node1", 0, "pass"),
+        ("node1", "420", 900, "pass"),
+    ],
+)
+def test_a_stress_run_with_a_record_cut_short_is_no_pass(tmp_path, host, job_id, kept, result):
+    write_record(tmp_path, judged("node1", [stress(680)]))
+    os.truncate(write_record(tmp_path, judged(host, [stress(680)], id=job_id)), kept)
+    [job] = job_reports(read_records([tmp_path], lambda _: None))
+    assert job.verdict.result == result
+    assert len(job.notes) == len([*caveats(job, "csv")]) == (result != "pass")
+
+
+def test_a_cut_copy_of_a_record_that_is_whole_elsewhere_changes_nothing(tmp_path):
+    run = judged("node1", [stress(680)])
+    write_record(tmp_path, run)
+    os.truncate(write_record(tmp_path / "copy", run), 900)
+    [job] = job_reports(read_records([tmp_path], lambda _: None))
+    assert (job.verdict.result, job.notes) == ("pass", ())
 
 
 @pytest.mark.parametrize(

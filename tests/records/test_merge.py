@@ -215,3 +215,17 @@ def test_a_clean_rerun_does_not_hide_the_counts_of_the_stress_run_that_failed(or
         for n, result in enumerate(results)
     )
     assert (job.verdict.result, job.gpus[0].stress.wrong_results) == ("fail", 3)
+
+
+def test_a_stress_step_under_an_id_of_the_users_is_no_pass_without_one_of_its_tasks():
+    step = {"step": "0", "nodes": ("node1",), "labels": {"slurm_job_id": "7", "step_tasks": "3"}}
+    tasks = [judged("node1", [stress(680)], task=n, **step) for n in range(3)]
+    # One task alone may have an ID of its own.
+    results = [job_reports(tasks[:count])[0].verdict.result for count in (1, 2, 3)]
+    assert results == ["pass", "inconclusive", "pass"]
+
+
+def test_a_stress_run_that_failed_with_no_results_is_not_shown_with_those_of_a_rerun():
+    runs = judged("node1", [{"verdict": WRONG}]), judged("node1", [stress(680)], times=[30, 31])
+    [gpu] = job_reports(runs)[0].gpus
+    assert (gpu.verdict.result, gpu.stress) == ("fail", None)
