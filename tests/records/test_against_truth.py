@@ -167,6 +167,10 @@ def test_records_without_the_times_of_their_readings_are_right_or_marked(history
     assert not sighted or not marked & {ENERGY, ECC}
     if ENERGY not in marked:
         assert total.energy_joules == approx(history.truth(held)[ENERGY])
+    elif ENERGY not in total.estimated:
+        # "At least" must hold too, and the time left out must be able to hold the rest.
+        rest = history.truth(held)[ENERGY] - total.energy_joules
+        assert 60 - 1e-3 <= rest / total.unseen_seconds[ENERGY] <= 690 + 1e-3
     for name in {ECC, XIDS} - marked if sighted else ():
         assert getattr(total, name) == history.truth(held)[name]
 
