@@ -13,7 +13,8 @@ from gisagent.jobs.launch.forks import reserve_standard_descriptors
 from gisagent.jobs.launch.hooks import epilog_status, hook_launched, require_own_folder
 from gisagent.jobs.launch.recorder_process import RecorderProcess
 from gisagent.jobs.plan import Plan
-from gisagent.jobs.requests import DAEMON_OPERATIONS, Done, JobRequest, Show, Start, Stop
+from gisagent.jobs.replies import Done
+from gisagent.jobs.requests import DAEMON_OPERATIONS, JobRequest, Show, Start, Stop
 from gisagent.mapping.slurm_env import job_gpu_indices
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import Report

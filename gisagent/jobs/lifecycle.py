@@ -1,17 +1,22 @@
 """The life of a recorder, from opening the node to the clean-up. Every recorder goes through it."""
 
 import contextlib
+import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from gisagent.jobs.identity import slurm_job_id
 from gisagent.jobs.plan import Plan
-from gisagent.jobs.recorder import Recorder
 from gisagent.jobs.selection import job_gpus
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.snapshot import Snapshot
 from gisagent.node.node import Node
 from gisagent.util.errors import GisagentError
+from gisagent.util.threads import in_background
+
+if TYPE_CHECKING:
+    from gisagent.jobs.recorder import Recorder
 
 
 @contextlib.contextmanager
@@ -21,7 +26,7 @@ def recording(
     *,
     choose: Callable[[Node, Plan], tuple[Gpu, ...]] = job_gpus,
     on_snapshot: Callable[[Snapshot], None] | None = None,
-) -> Iterator[Recorder]:
+) -> Iterator["Recorder"]:
     """A recorder that has taken its first reading. The block calls `Recorder.stop`.
 
     If it does not, the record is left incomplete. Leaving the block can wait for a slow DCGM
@@ -31,7 +36,12 @@ def recording(
     # sources be asked side by side.
     settings = replace(plan.settings, no_cache=True) if slurm_job_id() else plan.settings
     with Node(settings, embed_dcgm=settings.dcgm_group) as node:
-        recorder = Recorder(node, plan, choose(node, plan), warn, on_snapshot)
+        # The code of the totals loads while we wait for the driver.
+        in_background(importlib.import_module, "gisagent.jobs.recorder")
+        gpus = choose(node, plan)
+        from gisagent.jobs.recorder import Recorder
+
+        recorder = Recorder(node, plan, gpus, warn, on_snapshot)
         try:
             recorder.start()
             if not settings.dcgm_group:  # A group says by itself why it cannot be made.

@@ -1,4 +1,4 @@
-"""What a job client asks, and the replies: the same for the daemon and for a recorder.
+"""What a job client asks: the same for the daemon and for a recorder.
 
 These names are on the wire, where a client may meet a daemon or recorder of an earlier release.
 """
@@ -6,10 +6,9 @@ These names are on the wire, where a client may meet a daemon or recorder of an 
 from dataclasses import dataclass
 
 from gisagent.model.job_info import JobInfo
-from gisagent.model.report import Report
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class JobRequest:
     id: str = ""
     # From a Slurm prolog or epilog, for the job's user.
@@ -18,12 +17,12 @@ class JobRequest:
     launched: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Show(JobRequest):
     """Asks for the report so far."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Start(JobRequest):
     job: JobInfo | None = None
     uuids: tuple[str, ...] | None = None
@@ -38,7 +37,7 @@ class Start(JobRequest):
     dcgm_group_name: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Stop(JobRequest):
     exit_code: int | None = None
     signal: int | None = None
@@ -47,16 +46,6 @@ class Stop(JobRequest):
     # It may be read late, when the caller has gone: the time, and the caller's Slurm job.
     monotonic: float | None = None
     within: str | None = None
-
-
-@dataclass(frozen=True)
-class Done:
-    """The reply to `Stop`, and a recorder's reply to `Show`."""
-
-    report: Report | None = None
-    stopped: bool = False
-    # With their series. There are several if the daemon restarted during the job.
-    records: tuple[Report, ...] = ()
 
 
 DAEMON_OPERATIONS = {Start: "job_start", Stop: "job_stop", Show: "job_show"}

@@ -54,7 +54,8 @@ class Channel:
             while self._lines:
                 with contextlib.suppress(ValueError, RecursionError, LookupError, TypeError):
                     data = json.loads(self._lines.popleft())
-                    return decode(by_event[data["event"]], data)
+                    message: T = _message(by_event[data["event"]], data)
+                    return message
             remaining = None if deadline is None else deadline - time.monotonic()
             if self.closed or not readable([self], remaining):
                 return None
@@ -84,6 +85,13 @@ def readable(files: list[Any], timeout: float | None) -> bool:
     for file in files:
         waiting.register(file, select.POLLIN)
     return bool(waiting.poll(None if timeout is None else max(timeout, 0) * 1_000))
+
+
+def _message(kind: Any, data: dict[str, Any]) -> Any:
+    known = {name: data[name] for name in kind.__dataclass_fields__ if name in data}
+    # A message of plain values needs no decoder, whose import would delay a job's start.
+    nested = any(isinstance(value, dict | list) for value in known.values())
+    return decode(kind, known) if nested else kind(**known)
 
 
 def _event(kind: type) -> str:

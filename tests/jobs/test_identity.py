@@ -112,5 +112,5 @@ def test_lines_that_a_task_prolog_prints_hide_no_message_of_a_node(junk):
     os.write(node.fileno(), junk + b"\n")
     node.send(Finished())
     node.close()
-    assert list(iter(lambda: ours.receive([Finished]), None)) == [Finished()]
+    assert [*map(type, iter(lambda: ours.receive([Finished]), None))] == [Finished]
     ours.close()

@@ -1,23 +1,23 @@
 """Messages between a recorder's process and the process that started it.
 
 The recorder sends `Selected`, `Recording` and `Finished`, in that order, or `Failed`. It may
-send a `Notice` at any time. This module is on `job run`'s start-up path, so it imports little.
+send a `Notice` at any time. Each method that a dataclass generates delays `job run`'s start.
 """
 
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class DcgmAnswered:
     """DCGM has answered, or is absent: it does not hold up the recorder."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Selected:
     """The selector is valid."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Recording:
     """The first reading is taken."""
 
@@ -25,7 +25,7 @@ class Recording:
     file: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Finished:
     """The record is written."""
 
@@ -33,27 +33,27 @@ class Finished:
     summary: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Failed:
     text: str
     bad_usage: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Notice:
     """A warning for the user."""
 
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Began:
     """To the recorder: the command began at this time."""
 
     monotonic: float
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Ended:
     """To the recorder: the command has ended. On another node, our clock means nothing."""
 

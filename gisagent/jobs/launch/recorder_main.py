@@ -1,6 +1,7 @@
 """A recorder in a process of its own, where it can never harm the job."""
 
 import contextlib
+import gc
 import importlib
 import os
 import signal
@@ -8,20 +9,23 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from gisagent.jobs.launch import messages
 from gisagent.jobs.launch.recorder_sockets import accept
 from gisagent.jobs.lifecycle import recording
 from gisagent.jobs.plan import Plan
-from gisagent.jobs.recorder import Recorder
-from gisagent.jobs.requests import Done, Stop
+from gisagent.jobs.requests import Stop
 from gisagent.jobs.selection import job_gpus
 from gisagent.model.gpu_map import Gpu
-from gisagent.model.report import Report
 from gisagent.node.node import Node
 from gisagent.util.channel import Channel, readable
 from gisagent.util.errors import GisagentError, UsageError
 from gisagent.util.threads import in_background
+
+if TYPE_CHECKING:
+    from gisagent.jobs.recorder import Recorder
+    from gisagent.model.report import Report
 
 _POLL_SECONDS = 0.25
 # After this, a last write that hangs, as on a dead file server, ends the process.
@@ -61,6 +65,8 @@ def record(plan: Plan, starter: Channel, role: Role) -> None:
                 recorder.trouble(
                     f"Slurm gave the job {role.gpu_count} GPUs here, and the recorder {count}."
                 )
+            gc.freeze()
+            gc.enable()
             starter.send(messages.Recording(recorder.path.name if recorder.path else None))
             if role.writes_text_report:
                 # Load that code while the job runs, rather than while the job's end waits.
@@ -72,7 +78,7 @@ def record(plan: Plan, starter: Channel, role: Role) -> None:
         starter.send(messages.Failed(f"the recorder failed: {type(error).__name__}: {error}"))
 
 
-def _finish(plan: Plan, recorder: Recorder, starter: Channel, role: Role) -> None:
+def _finish(plan: Plan, recorder: "Recorder", starter: Channel, role: Role) -> None:
     caller, ending = _wait_for_stop(plan, recorder, starter, role)
     if ending.monotonic is not None:
         recorder.ended(ending.monotonic)
@@ -82,7 +88,7 @@ def _finish(plan: Plan, recorder: Recorder, starter: Channel, role: Role) -> Non
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     signal.alarm(_FINISH_SECONDS)
 
-    def publish(report: Report) -> None:
+    def publish(report: "Report") -> None:
         summary = None
         if role.writes_text_report:
             from gisagent.jobs.text_report import write_text_report
@@ -97,11 +103,17 @@ def _finish(plan: Plan, recorder: Recorder, starter: Channel, role: Role) -> Non
     report = recorder.stop(exit_code=ending.exit_code, signal=ending.signal, without_dcgm=publish)
     publish(report)
     if caller:
-        caller.send(Done(report, stopped=True))
+        _reply(caller, report, stopped=True)
+
+
+def _reply(caller: Channel, report: "Report", *, stopped: bool) -> None:
+    from gisagent.jobs.replies import Done
+
+    caller.send(Done(report, stopped), skipped=() if stopped else ("series",))
 
 
 def _wait_for_stop(
-    plan: Plan, recorder: Recorder, starter: Channel, role: Role
+    plan: Plan, recorder: "Recorder", starter: Channel, role: Role
 ) -> tuple[Channel | None, messages.Ended | Stop]:
     """Returns the client that stopped the recording, if one did, and how the job ended."""
     terminated, wake = os.pipe()
@@ -127,7 +139,7 @@ def _wait_for_stop(
             if isinstance(request, Stop):
                 return caller, request
             with contextlib.closing(caller):
-                caller.send(Done(recorder.report()), skipped=("series",))
+                _reply(caller, recorder.report(), stopped=False)
         # A starter that is stopped reports the job's end late.
         if plan.root_pid and not role.job_lives():
             recorder.ended(gone := gone or time.monotonic())

@@ -13,15 +13,19 @@ import socket
 import struct
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gisagent.jobs.launch.messages import Notice
-from gisagent.jobs.requests import Done, JobRequest, Show, Stop
+from gisagent.jobs.requests import JobRequest, Show, Stop
 from gisagent.model.job_info import JobInfo
-from gisagent.model.report import Report
 from gisagent.node.control import Peer
 from gisagent.settings import Settings
 from gisagent.util.channel import Channel
 from gisagent.util.errors import UnavailableError
+
+if TYPE_CHECKING:
+    from gisagent.jobs.replies import Done
+    from gisagent.model.report import Report
 
 _ANSWER_SECONDS = 30
 _SEND_LIMIT = struct.pack("ll", 5, 0)
@@ -65,7 +69,7 @@ def accept(listener: socket.socket) -> tuple[Channel, JobRequest | None] | None:
     return (caller, caller.receive((Show, Stop), 5)) if caller else None
 
 
-def running(settings: Settings, warn: Callable[[str], None]) -> dict[str, Report]:
+def running(settings: Settings, warn: Callable[[str], None]) -> dict[str, "Report"]:
     """This user's recordings so far, by address."""
     try:
         table = Path("/proc/net/unix").read_text(errors="replace")
@@ -81,8 +85,10 @@ def running(settings: Settings, warn: Callable[[str], None]) -> dict[str, Report
     return found
 
 
-def ask(name: str, request: JobRequest, warn: Callable[[str], None]) -> Done | None:
+def ask(name: str, request: JobRequest, warn: Callable[[str], None]) -> "Done | None":
     """The recorder's reply; None if no recorder of ours is there."""
+    from gisagent.jobs.replies import Done
+
     connection = socket.socket(socket.AF_UNIX)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_LIMIT)
     try:

@@ -1,8 +1,10 @@
 """`job run`: runs a command beside a recorder, and keeps it waiting as little as possible."""
 
 import contextlib
+import gc
 import os
 import select
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -96,6 +98,9 @@ def _start_recorder(
 
         if not all_nodes:
             spawn.start_early(spawn.COLLECTOR)
+            # Until the first reading: imports make little garbage, and must not delay the driver.
+            gc.disable()
+            sys.setswitchinterval(0.0005)
         from gisagent.jobs.launch.recorder_main import Role, record
         from gisagent.jobs.launch.recorder_sockets import listen_for_show
 
