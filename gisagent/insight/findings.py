@@ -8,13 +8,15 @@ from gisagent.insight import marks
 from gisagent.model.report import ERROR_COUNTS, GpuReport, Range, Report
 from gisagent.model.report_results import Reason
 from gisagent.records.combine import sampled_seconds
-from gisagent.records.counts import ENERGY, SHARE, XIDS, unread_seconds
+from gisagent.records.counts import ENERGY, SAMPLES, SHARE, XIDS, unread_seconds
 from gisagent.records.labels import gpu_labels
+from gisagent.records.totals.running import LATE_SECONDS
 from gisagent.util.words import duration, percent, plural, scaled, size, some
 
 # A shorter job is mostly start-up, which says nothing of how it uses a GPU.
 MIN_SECONDS = 10
 MAX_OF_A_KIND = 4
+SLOW_START_SECONDS = 10
 # The gravest first.
 _ORDER = (
     "health",
@@ -78,7 +80,12 @@ def _faults(gpu: GpuReport) -> Iterator[Remark]:
 def _of_unseen_time(gpu: GpuReport, complete: bool) -> Iterator[Remark]:
     if not gpu.samples:
         return
-    unseen = gpu.unseen_seconds
+    # With many cards the first reading is always a little late. The marks on the figures say so.
+    late = next((each.start_seconds for each in gpu.stretches.get(SAMPLES, ())), 0.0)
+    usual = (
+        late + LATE_SECONDS if 0 < late <= min(SLOW_START_SECONDS, (gpu.seconds or 0) / 20) else 0
+    )
+    unseen = {name: seconds for name, seconds in gpu.unseen_seconds.items() if seconds > usual}
     if complete and (unread := unread_seconds(gpu)):
         yield (
             "no_closing_reading",

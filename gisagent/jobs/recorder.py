@@ -19,6 +19,7 @@ from gisagent.node.node import Node
 from gisagent.node.nvml import CollectorFault
 from gisagent.records.store import RECORDER_FOLDER, RecordStore, record_path
 from gisagent.records.totals.claims import claims
+from gisagent.records.totals.running import LATE_SECONDS
 from gisagent.util.threads import finishes, in_background
 
 # A checkpoint is due after this long, and a round comes at least as often: a record is never
@@ -32,8 +33,6 @@ DCGM_START_SECONDS, DCGM_FINISH_SECONDS = 5.0, 10.0
 DCGM_PROMPT_SECONDS = 1.0
 SETTLE_SECONDS = 45.0
 LAST_WRITE_SECONDS = 10.0
-# A reading that is further than this from the work's own start or end is noted.
-LATE_SECONDS = 0.5
 
 DcgmStatistics = Mapping[str, DcgmFigures]
 
