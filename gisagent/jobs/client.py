@@ -163,6 +163,11 @@ class JobClient:
         except control.NoDaemonError:
             if not mailbox.post(self._settings, encode(request)):
                 return Done()
+        except control.NoAnswerError as error:
+            # It is stopping, was killed, or hangs until it is: the next one must know too.
+            posted = mailbox.post(self._settings, encode(request))
+            if not posted or isinstance(error.__cause__, TimeoutError):
+                raise
         try:
             # A daemon that started just now may have emptied its mailbox already.
             return decode(Done, self._ask_daemon(request))

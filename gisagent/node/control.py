@@ -28,6 +28,10 @@ class NoDaemonError(UnavailableError):
     """No daemon listens. Callers that can work without one catch this."""
 
 
+class NoAnswerError(UnavailableError):
+    """The daemon took the connection, and then ended or hung."""
+
+
 @dataclass(frozen=True)
 class Peer:
     """The other end of a Unix socket, as the kernel names it."""
@@ -84,7 +88,7 @@ def request(settings: Settings, op: str, *, timeout: float = 30, **arguments: ob
                 reply = dict(json.loads(replies.readline(MAX_REPLY_BYTES)))
         except (OSError, ValueError, TypeError) as error:
             cause = error if isinstance(error, OSError) else "its reply is not ours"
-            raise UnavailableError(f"the daemon did not answer: {cause}. Read its log.") from None
+            raise NoAnswerError(f"the daemon did not answer: {cause}. Read its log.") from error
     if "error" in reply:
         kind = UsageError if reply.get("exit_code") == UsageError.exit_code else UnavailableError
         raise kind(reply["error"])

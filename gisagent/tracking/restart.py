@@ -53,10 +53,14 @@ class Predecessor:
         if not stop.hook:
             asked = Owner("named", stop.id, peer.uid, stop.within)
             owner = control.owner_to_stop((job.owner for job in self.jobs), asked, peer)
-        if owner and any(job.owner == owner for job in self.jobs):
+        job = next((job for job in self.jobs if job.owner == owner), None)
+        record = self._records.get(_key(job.info)) if job else None
+        began = record.start_monotonic_seconds if record else None
+        # Mail also comes while a daemon runs, and may be for an earlier job of that ID.
+        if job and not (began and stop.monotonic and stop.monotonic < began):
             # Of several, the first counts.
-            both = self.stops.get(owner, stop), stop
-            self.stops[owner] = min(both, key=lambda each: each.monotonic or 0)
+            both = self.stops.get(job.owner, stop), stop
+            self.stops[job.owner] = min(both, key=lambda each: each.monotonic or 0)
 
     def hand_over(self, job: RunningJob, *, ran_throughout: bool) -> None:
         """If the earlier daemon recorded this job, go on from its series and its record.

@@ -14,6 +14,7 @@ from gisagent.owners.owner import Owner
 from gisagent.owners.process import Process
 from gisagent.records.shares import MAX_OTHERS, Portion
 from gisagent.records.totals.claims import Claim
+from gisagent.records.totals.running import LATE_SECONDS
 from gisagent.tracking.lifetimes import Lifetime
 from gisagent.tracking.series import JobSeries
 from gisagent.tracking.view import JobGpuRow, JobRow
@@ -93,6 +94,12 @@ class RunningJob:
         monotonic = min(monotonic, time.monotonic())
         wall = latest.time + monotonic - latest.monotonic
         self.recording.add(replace(latest, time=wall, monotonic=monotonic, samples={}), {})
+
+    def stopped_at(self, monotonic: float) -> None:
+        """A request may wait for a daemon that is stalled. That time is not the job's."""
+        if self.recording.began < monotonic < time.monotonic() - LATE_SECONDS:
+            self.recording.ended = monotonic
+            self.recording.note("The daemon learnt late that the job was stopped.")
 
     def row(self) -> JobRow:
         info, gpus = self.recording.job, tuple(self.series.gpus.values())

@@ -228,6 +228,8 @@ class JobTracker:
         if job is None:
             self._registry.stop_unrestored(request, peer)
             return {"stopped": False, "report": None}
+        if request.monotonic is not None:
+            job.stopped_at(request.monotonic)
         self._read_now(job, brief=request.hook)
         finished = None
         with self._registry.lock:

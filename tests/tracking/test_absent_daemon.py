@@ -8,9 +8,15 @@ import time
 
 import pytest
 
+from gisagent.daemon.control_server import listen_for_control
+from gisagent.jobs.client import JobClient
+from gisagent.model.job_info import JobInfo
 from gisagent.node import mailbox
+from gisagent.node.control import listening_path
 from gisagent.records.files import read_records
 from gisagent.records.store import write_record
+from gisagent.records.totals.running import LATE_SECONDS
+from gisagent.util.threads import in_background
 from tests.support import DATA, eventually
 from tests.tracking.scene import ENERGY, PID, SCOPE, held, records, slurm
 
@@ -41,6 +47,41 @@ def test_a_stop_holds_though_the_daemon_is_down(node, serve, who, ending):
     assert before - 0.1 < job["job"]["end_timestamp_seconds"] < after + 0.1
     assert job["total"]["coverage_ratio"] < 1
     assert "stopped while the daemon was not running" in " ".join(job["notes"])
+
+
+def test_a_stop_holds_though_the_daemon_ends_before_it_answers(node, tracking):
+    run = tracking(node)
+    run.ask(os.getuid(), "job_start", id="x", uuids=[node.cards[0].uuid])
+    run.close()
+    listener = listen_for_control(listening_path(node.settings), named=True)
+
+    def end():
+        with listener.accept()[0] as connection, listener:
+            connection.recv(2**16)
+
+    in_background(end)
+    warnings = []
+    JobClient(node.settings, warnings.append).stop(JobInfo("x"), 3, None)
+    assert "the daemon is not running" in warnings[0]
+    assert tracking(node).tracker.report("x").job.exit_code == 3
+
+
+def test_mail_for_an_earlier_job_does_not_stop_the_next_of_its_name(node, tracking):
+    run = tracking(node)
+    assert mailbox.post(node.settings, {"id": "x", "monotonic": time.monotonic() - 1})
+    run.ask(os.getuid(), "job_start", id="x", uuids=[node.cards[0].uuid])
+    run.close()
+    assert tracking(node).jobs["x"].running
+
+
+def test_a_stop_that_waited_for_a_stalled_daemon_ends_the_job_when_it_was_sent(node, tracking):
+    run = tracking(node)
+    run.ask(ANN, "job_start", id="x", uuids=[node.cards[0].uuid])
+    sent, wall = time.monotonic(), time.time()
+    time.sleep(LATE_SECONDS + 0.1)
+    report = run.ask(ANN, "job_stop", id="x", monotonic=sent)["report"]
+    assert report["job"]["end_timestamp_seconds"] == pytest.approx(wall, abs=LATE_SECONDS)
+    assert "learnt late" in " ".join(report["notes"])
 
 
 def test_a_stop_holds_though_the_new_daemon_has_no_driver_yet(node, tracking):
