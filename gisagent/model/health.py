@@ -15,12 +15,22 @@ SLOWDOWN_BITS = {
 HARDWARE_SLOWDOWN = 0x8 | 0x40 | 0x80
 
 
+Severity = Literal["warning", "failure"]
+Action = Literal["none", "restart_program", "reset", "reboot", "inspect", "replace"]
+
+
 @dataclass(frozen=True)
 class Problem:
     code: str
-    severity: Literal["warning", "failure"]
+    severity: Severity
     message: str
     next_step: str
+    # None in a record from before actions were kept.
+    action: Action | None = None
+    # When it was first seen. It may have begun earlier.
+    since_timestamp_seconds: float | None = None
+    # The XID's code, if an XID is the problem.
+    xid: int | None = None
 
 
 @dataclass(frozen=True)

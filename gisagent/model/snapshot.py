@@ -33,6 +33,8 @@ class Sample:
     extremes: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     # None where the list cannot be read. A card's list includes its slices' processes.
     processes: tuple[GpuProcess, ...] | None = None
+    # The readings that the driver answers with an error, and not with "not supported".
+    failed: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class Reading:
     values: Mapping[str, float]
     extremes: Mapping[str, tuple[float, float]]
     processes: tuple[GpuProcess, ...] | None
+    # As in `Sample`, of the readings that were asked for in this round.
+    failed: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
