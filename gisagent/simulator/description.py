@@ -47,6 +47,7 @@ _SLICE_KEYS = ("profile", "uuid", "gpu_instance_id", "compute_instance_id", "mem
 _NEEDS = {
     "xid": ("gpu", "code"),
     "kernel_xid": ("gpu", "code"),
+    "kernel_line": ("text",),
     "reading": ("name",),
     "count": ("name", "amount"),
     "repartition": ("gpu", "slices"),
@@ -180,6 +181,9 @@ def _fault(item: object, cards: Sequence[Card]) -> Fault:
         details["slices"] = own["slices"]
     elif kind in ("xid", "kernel_xid", "cuda_fails") and "code" in own:
         details["code"] = _get(own, "code", parsers.count, None)
+        details["instance"] = _get(own, "instance", parsers.count, None)
+    if "text" in own:
+        details["text"] = _get(own, "text", str, None)
     return Fault(
         kind,
         None if position is None else cards[position].uuid,

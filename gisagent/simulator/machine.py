@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gisagent.simulator.simulation import Simulation
-from gisagent.simulator.spec import Card, Load
+from gisagent.simulator.spec import Card, Fault, Load
 from gisagent.simulator.state import FIRST_MADE_UP_PID
 from gisagent.sources import cuda_probe
 from gisagent.sources.machine import PROBE_SECONDS, Machine
@@ -97,17 +97,14 @@ class SimulatedMachine(Machine):
     def follow_kernel_log(self) -> Callable[[], list[str]]:
         if self.simulation.faults("no_kernel_log"):
             raise PermissionError("/dev/kmsg")
-        feed = self.simulation.follow("xid", "kernel_xid", since=self.simulation.started)
-
-        def new_lines() -> list[str]:
-            return [
-                f"NVRM: Xid ({_xid_origin(card)}): {fault.details['code']}, pid=1, name=app"
-                for fault in feed()
-                for card in self.simulation.spec.cards
-                if fault.uuid in (None, card.uuid)
-            ]
-
-        return new_lines
+        kinds = ("xid", "kernel_xid", "kernel_line")
+        feed = self.simulation.follow(*kinds, since=self.simulation.started)
+        cards = self.simulation.spec.cards
+        return lambda: [
+            line
+            for fault in sorted(feed(), key=lambda fault: fault.start)
+            for line in _kernel_lines(fault, cards)
+        ]
 
     def _wait_as_a_probe(self) -> None:
         """Block while any card hangs, and time out as a real probe does."""
@@ -137,9 +134,17 @@ def _missing(path: str) -> OSError:
     return FileNotFoundError(errno.ENOENT, "No such file or directory", path)
 
 
-def _xid_origin(card: Card) -> str:
-    instance = f" GPU-I:{card.slices[0].gpu_instance_id:02}" if card.slices else ""
-    return f"PCI:{card.bus_id[:-2]}{instance}"
+def _kernel_lines(fault: Fault, cards: tuple[Card, ...]) -> list[str]:
+    text = fault.details.get("text") or "pid=1, name=app"
+    if fault.kind == "kernel_line":
+        return [text]
+    instance = fault.details.get("instance")
+    part = "" if instance is None else f" GPU-I:{instance:02}"
+    return [
+        f"NVRM: Xid (PCI:{card.bus_id[:-2]}{part}): {fault.details['code']}, {text}"
+        for card in cards
+        if fault.uuid in (None, card.uuid)
+    ]
 
 
 def _information(card: Card) -> str:

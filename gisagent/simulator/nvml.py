@@ -32,7 +32,7 @@ class SimulatedNvml:
         self._handles: list[tuple[Card, Slice | None]] = []
         self._allocating = threading.Lock()
         # For each registered card: its handle, UUID, source of new faults, and queued XIDs.
-        self._event_sets: list[list[tuple[int, str, Callable[[], list[Fault]], list[int]]]] = []
+        self._event_sets: list[list[tuple[int, str, Callable[[], list[Fault]], list[Fault]]]] = []
         self._crashes = simulation.follow("crash", since=time.monotonic())
         self._gpm_samples: list[dict[str, float]] = []
         # Some drivers leave ECC rows unfilled. DCGM works around it, but does not say which.
@@ -247,9 +247,13 @@ class SimulatedNvml:
 
     def _EventSetWait(self, events: Any, out: Any, milliseconds: Any) -> None:
         for handle, uuid, new_faults, queue in self._event_sets[_address(events) - 1]:
-            queue += [fault.details["code"] for fault in new_faults() if fault.uuid in (None, uuid)]
+            queue += [fault for fault in new_faults() if fault.uuid in (None, uuid)]
             if queue:
-                out.eventType, out.eventData = 0x8, queue.pop(0)
+                details = queue.pop(0).details
+                out.eventType, out.eventData = 0x8, details["code"]
+                instance = details.get("instance")
+                out.gpuInstanceId = NO_INSTANCE if instance is None else instance
+                out.computeInstanceId = NO_INSTANCE
                 _point(out.device, handle)
                 return
         time.sleep(milliseconds.value / 1_000)

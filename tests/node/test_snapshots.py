@@ -76,7 +76,7 @@ def test_ecc_counts_that_the_driver_leaves_unfilled_are_unknown_and_not_zero(sim
 def test_an_xid_inside_a_mig_slice_counts_for_its_card(simulate, opened):
     simulated = simulate("mig")
     uuid, live = simulated.cards[1].uuid, opened(simulated)
-    simulated.simulation.inject("kernel_xid", uuid, code=94)
+    simulated.simulation.inject("kernel_xid", uuid, code=94, instance=1)
     assert live.snapshot().xids[uuid] == {94: 1}
 
 
