@@ -80,6 +80,7 @@ def served(node, tmp_path):
             # A reading's name is pinned with its metric, and a job's keys with the report's.
             keys = json_keys(daemon.json(route), route)
             yield from (key for key in keys if key.count(".") <= 2 and "jobs[]." not in key)
+        yield from (k for k in json_keys(node.json("history"), "history") if ".figures." not in k)
         for command in ("pause", "resume"):
             yield from json_keys(node.json(command), command)
     finally:

@@ -23,6 +23,7 @@ COMMANDS = {
     "report": "report:command",
     "run-stress": "run_stress:command",
     "bench": "bench:command",
+    "history": "history:command",
     "serve": "serve:command",
     "pause": "pause:pause",
     "resume": "pause:resume",

@@ -8,6 +8,7 @@ from typing import Any
 
 from gisagent import __version__
 from gisagent.daemon import published
+from gisagent.daemon.history import HistoryWriter
 from gisagent.daemon.log import Log, describe_fault
 from gisagent.daemon.metrics.collectors import COLLECTORS
 from gisagent.daemon.metrics.dcgm_exporter.metrics import DcgmExporter
@@ -35,6 +36,7 @@ class Agent:
         self._publishers = published.find_group(settings.publish_group)
         self.dcgm_exporter = dcgm_exporter
         self.published = published.Published(settings.state_folder / "published.json", log)
+        self.history = HistoryWriter(settings, log)
         self.privileges = find_privileges(node)
         self.jobs = JobTracker(settings, node, partial(log, "warning"), self._observe)
         self.url: str | None = None
@@ -70,8 +72,10 @@ class Agent:
             if op.startswith("job_"):
                 return self.jobs.handle(op, arguments, peer)
             if op in published.OPERATIONS:
-                self._publish(op, arguments.get("gpus"), peer)
-                return None
+                return self._publish(op, arguments.get("gpus"), peer)
+            if op == "history":
+                # Anyone may ask: it names no user and no job.
+                return self.history.store.read()
             if op in ("pause", "resume"):
                 return self._set_paused(op == "pause", peer)
             if op == "status":
@@ -112,17 +116,22 @@ class Agent:
 
     def _observe(self, snapshot: Snapshot) -> None:
         self._state_builder.observe(snapshot)
+        self.history.observe(self._state_builder.state, snapshot.time)
         self._rounds += 1
         if self.dcgm_exporter:
             self.dcgm_exporter.observe(self._state_builder.state)
 
-    def _publish(self, op: str, gpus: object, peer: Peer) -> None:
+    def _publish(self, op: str, gpus: object, peer: Peer) -> dict[str, bool] | None:
         if not published.may_publish(peer, self._publishers):
             raise UnavailableError(
                 f"uid {peer.uid} may not publish results: only root, the daemon's user and its "
                 "--publish-group may."
             )
         self.published.accept(op, gpus, {gpu.uuid for gpu in self.state.map.devices() if gpu.uuid})
+        if op == "stress_progress":
+            return None
+        self.history.add_results(op, gpus, self.state.map)
+        return {"in_history": True}
 
     def _set_paused(self, paused: bool, peer: Peer) -> dict[str, object]:
         if not peer.privileged:

@@ -57,6 +57,7 @@ def serve(settings: Settings, log: Log) -> None:
         _lock_state_folder(settings, stack)
         agent = Agent(node, log, drop_in)
         stack.callback(agent.published.close)
+        stack.callback(agent.history.store.close)
         stack.callback(agent.jobs.close)
         textfile = None
         if settings.textfile:

@@ -226,8 +226,18 @@ def run_bench(session: Session, show: Callable[[str], None]) -> Report:
     bench.run()
     session.read_to_the_end()
     report = session.conclude([card.outcome(bool(session.signal)) for card in bench.cards])
-    results = {gpu.uuid: _for_daemon(gpu.bench) for gpu in report.gpus if gpu.bench}
-    session.publish("bench_result", results)
+    measured, unmeasured = {}, {}
+    for gpu in report.gpus:
+        if gpu.uuid and gpu.verdict:
+            reasons = sorted({reason.code for reason in gpu.verdict.reasons})
+            judged = {"result": gpu.verdict.result, "reasons": reasons}
+            if gpu.bench:
+                measured[gpu.uuid] = {**_for_daemon(gpu.bench), **judged}
+            elif gpu.verdict.result == "fail":
+                unmeasured[gpu.uuid] = judged
+    session.publish_results("bench_result", measured)
+    # Published, these would erase the figures that the daemon serves.
+    session.keep_results("bench_result", unmeasured)
     return report
 
 

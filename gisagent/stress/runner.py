@@ -80,7 +80,7 @@ def run_stress(
     session.read_to_the_end()
     report = session.conclude([load.outcome() for load in loads])
     if not plan.inject_fault:  # An injected fault must not raise an alert on a healthy card.
-        session.publish("stress_result", _result_for_daemon(report))
+        session.publish_results("stress_result", _result_for_daemon(report))
     return report
 
 
@@ -119,7 +119,7 @@ def _for_daemon(progress: Progress) -> dict[str | None, object]:
     }
 
 
-def _result_for_daemon(report: Report) -> dict[str, object]:
+def _result_for_daemon(report: Report) -> dict[str, dict[str, object]]:
     return {
         gpu.uuid: {
             "result": gpu.verdict.result,

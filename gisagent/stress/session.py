@@ -5,11 +5,13 @@ import os
 import queue
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from gisagent.health.history.results import keep_results
+from gisagent.health.history.store import HistoryStore
 from gisagent.jobs.identity import identify
 from gisagent.jobs.lifecycle import recording
 from gisagent.jobs.plan import Plan
@@ -116,18 +118,31 @@ class Session:
             signal=self.signal, judge=lambda report: verdict.judge(report, outcomes, self.settings)
         )
 
-    def publish(self, op: str, gpus: object) -> None:
-        """Tell a running daemon. It is optional, and trouble with it is said once."""
+    def publish(self, op: str, gpus: object) -> object:
+        """Tell a running daemon, and return its reply. Trouble with it is said once."""
         try:
             # A daemon that was slow once is spared the progress, but still gets the result.
             if gpus and not (self._daemon_failed and op == "stress_progress"):
-                control.request(self.settings, op, timeout=2, gpus=gpus)
+                return control.request(self.settings, op, timeout=2, gpus=gpus)
         except control.NoDaemonError:
             pass
         except GisagentError as error:
             if not self._daemon_failed:
                 self._warn(f"the daemon may not export this run: {error}")
             self._daemon_failed = True
+        return None
+
+    def publish_results(self, op: str, gpus: Mapping[str, Mapping[str, Any]]) -> None:
+        """Publish them. Unless the daemon adds them to its history, they go into our own."""
+        entries = {uuid: {**entry, "time": time.time()} for uuid, entry in gpus.items()}
+        reply = self.publish(op, entries)
+        if not (isinstance(reply, dict) and reply.get("in_history")):
+            self.keep_results(op, entries)
+
+    def keep_results(self, op: str, gpus: Mapping[str, Mapping[str, Any]]) -> None:
+        entries = {uuid: {"time": time.time(), **entry} for uuid, entry in gpus.items()}
+        with contextlib.closing(HistoryStore(self.settings, self._warn)) as store:
+            keep_results(store, self.first.map, op, entries)
 
     def _await_release(self) -> None:
         """So that whatever runs next finds the cards idle. A sick card may never let go."""

@@ -1,0 +1,1 @@
+"""What each card has been through, kept by its UUID."""
