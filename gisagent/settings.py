@@ -34,7 +34,7 @@ class Settings:
     config: Path | None = _path("TOML file of settings.")
     simulate: bool = _switch("Use a simulated node instead of this one.")
     simulate_node: str | None = _row(
-        None, str, "Simulate this node: workstation, server, mig, slurm, or a capture.",
+        None, str, "Simulate this node: workstation, server, mig, slurm, h100, b200, or a file.",
         "NAME|FILE")
     simulate_visible: str | None = _row(
         None, str, "Device minors that a simulated process may open, or 'all'.", "MINORS")

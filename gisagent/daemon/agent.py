@@ -59,7 +59,9 @@ class Agent:
         if self._state_builder.state.paused:
             return
         try:
-            snapshot = self._node.snapshot(detail=self.jobs.detail, everything=everything)
+            snapshot = self._node.snapshot(
+                detail=self.jobs.detail, everything=everything, costly=True
+            )
             self._observe(snapshot)
             # Last, so that a fault over jobs leaves the cards' own metrics whole.
             self.jobs.observe(snapshot, full=everything)

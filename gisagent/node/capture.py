@@ -9,6 +9,7 @@ from gisagent.model.snapshot import Sample
 from gisagent.node.node import Node
 from gisagent.simulator.description import made_up_uuid
 from gisagent.simulator.physics import activity
+from gisagent.sources.fields import SECOND_NAMES
 
 _FAULTS = {"lost": "lost", "unresponsive": "hang"}
 
@@ -17,7 +18,7 @@ def capture(node: Node) -> dict[str, Any]:
     """Describe the node with random UUIDs, and without serial numbers, host name or processes."""
     node.snapshot()
     time.sleep(0.15)  # Activity is measured between two samples.
-    snapshot = node.snapshot(everything=True)
+    snapshot = node.snapshot(everything=True, costly=True)
     gpu_map = snapshot.map
     ranks = {sighting.bus_id: sighting.index for sighting in node.ask_cuda({}).sightings}
     cards = [gpu for gpu in gpu_map if gpu.bus_id]
@@ -47,8 +48,8 @@ def capture(node: Node) -> dict[str, Any]:
 
 def _card(gpu: Gpu, sample: Sample | None, **numbers: int) -> dict[str, Any]:
     values = dict(sample.values) if sample else {}
-    # The simulator computes these from the load.
-    derived = {*activity(0), "memory_free_bytes"}
+    # The simulator computes these from the load, or from other readings.
+    derived = {*activity(0), "memory_free_bytes", *SECOND_NAMES}
     card = {
         "name": gpu.name,
         "uuid": _random_uuid("GPU"),

@@ -97,12 +97,14 @@ class Node:
         *,
         detail: Collection[str] = (),
         everything: bool = False,
+        costly: bool = False,
         wait: float | None = None,
     ) -> Snapshot:
         """One round of readings of these cards or slices, or of all, within ``wait`` seconds.
 
         For those in ``detail``, peaks are watched between rounds, and per-process utilisation,
         energy and activity are read in each. ``everything`` ignores the fields' cadences.
+        The fields marked costly are read only with ``costly``, and only when they are due.
         """
         self.map()
         deadline = time.monotonic() + (ROUND_SECONDS if wait is None else wait)
@@ -110,7 +112,7 @@ class Node:
         cards = _cards(gpu_map, uuids)
         detailed = _cards(gpu_map, detail) if detail else {}
         now, monotonic = time.time(), time.monotonic()
-        result = self._sampler.sample(self._nvml, cards, detailed, everything, deadline)
+        result = self._sampler.sample(self._nvml, cards, detailed, everything, costly, deadline)
         self._xids.read_kernel_log(gpu_map)
         self._in_doubt |= result.map_in_doubt
         self._shown = _with_states(gpu_map, result.states)

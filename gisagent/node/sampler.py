@@ -23,13 +23,16 @@ UNRESPONSIVE_SECONDS = 6
 _DCGM_SECONDS = 0.5
 # A card may pass its power limit for a moment, but never by this factor.
 _MAX_OVERSHOOT = 3
+# A survey finds a card lost by this reading, so the others cannot bring it back.
+_SIGN_OF_LIFE = "temperature_celsius"
 
 
 @dataclass
 class _Card:
     """The sampler's state for one card, kept between rounds."""
 
-    due: dict[float, float] = field(default_factory=dict)
+    # By cadence, and whether its readings are costly.
+    due: dict[tuple[float, bool], float] = field(default_factory=dict)
     rounds: int = 0
     detail: bool = False
     asked_at: float = 0
@@ -52,10 +55,9 @@ class Sampler:
     def __init__(self, fields: Fields, dcgm: DcgmClient, xids: XidCounts, profiling: bool) -> None:
         self._fields, self._dcgm, self._xids = fields, dcgm, xids
         self._gpm = [name for name, row in fields.items() if isinstance(row.nvml, NvmlGpm)]
-        self._by_cadence = {
-            cadence: [name for name, row in fields.items() if row.cadence == cadence]
-            for cadence in sorted({row.cadence for row in fields.values()})
-        }
+        self._groups: dict[tuple[float, bool], list[str]] = {}
+        for name, row in sorted(fields.items(), key=lambda item: item[1].cadence):
+            self._groups.setdefault((row.cadence, row.costly), []).append(name)
         self._dcgm_rows = {
             name: row.dcgm
             for name, row in fields.items()
@@ -74,6 +76,7 @@ class Sampler:
         cards: Mapping[str, Gpu],
         detail: Collection[str],
         everything: bool,
+        costly: bool,
         deadline: float,
     ) -> SampledRound:
         for uuid in self._cards.keys() - cards.keys():
@@ -90,7 +93,7 @@ class Sampler:
                     result.states[uuid] = "unresponsive", "a driver call for it does not return"
                 continue
             self._reply(uuid, card)  # Late: its readings are stale, and its XIDs still count.
-            asked[uuid] = self._ask(nvml, gpu, card, uuid in detail, everything)
+            asked[uuid] = self._ask(nvml, gpu, card, uuid in detail, everything, costly)
         for uuid in asked:
             if (reply := self._cards[uuid].nvml) and not finishes(reply, deadline):
                 self.errors["nvml", "timeout"] += 1
@@ -104,15 +107,16 @@ class Sampler:
         return result
 
     def _ask(
-        self, nvml: NvmlClient, gpu: Gpu, card: _Card, detail: bool, everything: bool
+        self, nvml: NvmlClient, gpu: Gpu, card: _Card, detail: bool, everything: bool, costly: bool
     ) -> tuple[list[str], Future[dict[int, float]] | None]:
         uuid, now = str(gpu.uuid), time.monotonic()
         # Energy comes first, so that it is read as near to a job's start and end as can be.
         names = ["energy_joules"] if detail or everything else []
-        for cadence, group in self._by_cadence.items():
-            if everything or now >= card.due.get(cadence, 0):
+        for (cadence, is_costly), group in self._groups.items():
+            due = now >= card.due.get((cadence, is_costly), 0)
+            if (due and costly) if is_costly else (due or everything):
                 # A little early, or a jitter in the caller's ticks would skip a whole one.
-                card.due[cadence] = now + cadence * 0.98
+                card.due[cadence, is_costly] = now + cadence * 0.98
                 names += group
         # GPM needs two samples, so a first round has no value to carry over.
         if detail or card.rounds == 1:
@@ -161,12 +165,15 @@ class Sampler:
         readings = dict(reply.readings) if reply else {}
         silent = any(not reading.values for reading in readings.values())
         result.map_in_doubt |= gpu.state == "ok" and reply is not None and (silent or not readings)
-        if reply and reply.lost:
-            result.states[uuid] = "lost", reply.lost
+        lost = reply.lost if reply else None
+        if gpu.state == "lost" and uuid in readings and _SIGN_OF_LIFE in readings[uuid].failed:
+            lost = gpu.reason
+        if lost:
+            result.states[uuid] = "lost", lost
         elif uuid in readings and readings[uuid].values and gpu.state != "ok":
             result.states[uuid], result.map_in_doubt = ("ok", None), True
         samples = {}
-        if not hung and not (reply and reply.lost):
+        if not hung and not lost:
             for key, reading in {uuid: Reading({}, {}, None), **readings}.items():
                 found = (("nvml", reading.values), ("dcgm", dcgm if key == uuid else {}))
                 if sample := self._sample(card, key, names, reading, found):
@@ -189,9 +196,11 @@ class Sampler:
         for name in names:
             values.pop(name, None)
             sources.pop(name, None)
-        fresh = set()
+        fresh: set[str] = set()
         for source, answer in found:
             for name, value in answer.items():
+                if name in fresh and self._fields[name].prefers_nvml:
+                    continue
                 if self._fields[name].accepts(value):
                     values[name], sources[name] = value, source
                     fresh.add(name)
@@ -209,4 +218,8 @@ class Sampler:
                 card.doubted.add(limit)
         if not fresh:
             return None
-        return Sample(card.asked_at, values, sources, frozenset(fresh), extremes, reading.processes)
+        # A reading that DCGM gave in NVML's place has not failed.
+        failed = (reading.failed | (old.failed.difference(names) if old else set())) - fresh
+        return Sample(
+            card.asked_at, values, sources, frozenset(fresh), extremes, reading.processes, failed
+        )

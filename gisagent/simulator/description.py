@@ -18,14 +18,14 @@ from gisagent.simulator.spec import (
     NodeSpec,
     Slice,
 )
-from gisagent.sources.fields import FIELDS
+from gisagent.sources.fields import FIELDS, SECOND_NAMES
 from gisagent.util import parsers
 from gisagent.util.durations import parse_duration
 from gisagent.util.errors import UsageError
 from gisagent.util.text import printable, quoted, read_text, suggestion
 from gisagent.util.yaml_text import parse_yaml
 
-BUILT_IN = ("workstation", "server", "mig", "slurm")
+BUILT_IN = ("workstation", "server", "mig", "slurm", "h100", "b200")
 MAX_BYTES, MAX_CARDS, MAX_SLICES, MAX_FAULTS = 2**20, 64, 7, 1_000
 
 _FOLDER = Path(__file__).with_name("nodes")
@@ -49,6 +49,7 @@ _NEEDS = {
     "kernel_xid": ("gpu", "code"),
     "kernel_line": ("text",),
     "reading": ("name",),
+    "call_fails": ("name",),
     "count": ("name", "amount"),
     "repartition": ("gpu", "slices"),
 }
@@ -173,9 +174,11 @@ def _fault(item: object, cards: Sequence[Card]) -> Fault:
     own = {key: row[key] for key in row.keys() - {"kind", "gpu", "after", "until"}}
     details = {key: _get(own, key, _scalar, None) for key in own.keys() - {"slices"}}
     if kind in ("reading", "count"):
-        details["name"] = name = _key(str(details["name"]))
         key = "value" if kind == "reading" else "amount"
-        details[key] = _readings({name: own.get(key)})[name]
+        ((details["name"], details[key]),) = _readings({str(details["name"]): own.get(key)}).items()
+    elif kind == "call_fails":
+        (details["name"],) = _readings({str(details["name"]): None})
+        details["code"] = _get(own, "code", parsers.count, None)
     elif kind == "repartition":
         parse_slices(own["slices"], "")
         details["slices"] = own["slices"]
@@ -200,7 +203,8 @@ def _catalogue() -> Any:
 
 def _readings(item: object) -> dict[str, float | None]:
     row = _table({} if _unset(item) else item, "readings", FIELDS)
-    return {name: _get(row, name, parsers.number(-273, 2**63), None) for name in row}
+    number = parsers.number(-273, 2**63)
+    return {SECOND_NAMES.get(name, name): _get(row, name, number, None) for name in row}
 
 
 def _unset(value: object) -> bool:

@@ -9,12 +9,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from gisagent.simulator import nvlink
 from gisagent.simulator import nvml_tables as tables
 from gisagent.simulator.simulation import Simulation
 from gisagent.simulator.spec import Card, Fault, Slice
 
 INVALID, UNSUPPORTED, NOT_FOUND, TOO_SMALL, NO_DRIVER, TIMEOUT = 2, 3, 6, 7, 9, 10
-LOST, MISMATCH, UNKNOWN = 15, 18, 999
+CORRUPTED_INFOROM, LOST, MISMATCH, WRONG_VERSION, UNKNOWN = 14, 15, 18, 25, 999
 NO_INSTANCE = 0xFFFFFFFF
 
 
@@ -45,6 +46,8 @@ class SimulatedNvml:
             raise AttributeError(symbol)
         if stem in tables.SCALARS:
             method: Any = lambda *arguments: self._scalar(stem, *arguments)  # noqa: E731
+        elif stem in tables.STRUCTS:
+            method = lambda *arguments: self._struct(stem, *arguments)  # noqa: E731
         elif "RunningProcesses" in stem:
             method = lambda *arguments: self._processes(stem, *arguments)  # noqa: E731
         else:
@@ -81,19 +84,38 @@ class SimulatedNvml:
                 self._handles.append((card, part))
             _point(out, self._handles.index((card, part)) + 1)
 
-    def _readings(self, handle: Any) -> dict[str, float]:
+    def _readings(self, handle: Any, *asked: str) -> dict[str, float]:
+        """All the device's readings. The call fails if one of those ``asked`` for is to fail."""
         card, part = self._device(handle)
         simulation = self._simulation
+        for name, code in simulation.failing(card).items():
+            if name in asked:
+                raise _NvmlError(code)
         return simulation.slice_readings(card, part) if part else simulation.readings(card)
 
     def _reading(self, handle: Any, name: str, scale: float = 1) -> int:
-        return round(_known(self._readings(handle), name) * scale)
+        return round(_known(self._readings(handle, name), name) * scale)
 
     def _scalar(self, stem: str, handle: Any, *arguments: Any) -> None:
         names, scale = tables.SCALARS[stem]
         if isinstance(names, dict):
             names, arguments = names[arguments[0].value], arguments[1:]
         arguments[0].value = self._reading(handle, names, scale)
+
+    def _struct(self, stem: str, handle: Any, out: Any) -> None:
+        version, members = tables.STRUCTS[stem]
+        values = self._readings(handle, *members)
+        if version and struct.unpack_from("I", out)[0] != version:
+            raise _NvmlError(WRONG_VERSION)
+        if values.keys().isdisjoint(members):
+            raise _NvmlError(UNSUPPORTED)
+        for name, (offset, form) in members.items():
+            wrapped = round(values.get(name, 0)) % 256 ** struct.calcsize(form)
+            struct.pack_into(form.upper(), out, offset, wrapped)
+
+    def _DeviceValidateInforom(self, handle: Any) -> None:
+        if self._reading(handle, "inforom_corrupt"):
+            raise _NvmlError(CORRUPTED_INFOROM)
 
     def _InitWithFlags(self, flags: int = 0) -> None:
         self._simulation.wait_for_driver()
@@ -165,7 +187,8 @@ class SimulatedNvml:
         out.value = self._slice(handle).compute_instance_id
 
     def _MemoryInfo(self, handle: Any, out: Any) -> None:
-        values = self._readings(handle)
+        parts = ("total", "free", "used", "reserved")
+        values = self._readings(handle, *(f"memory_{part}_bytes" for part in parts))
         out.total = int(_known(values, "memory_total_bytes"))
         out.free = int(_known(values, "memory_free_bytes"))
         used, reserved = _known(values, "memory_used_bytes"), values.get("memory_reserved_bytes", 0)
@@ -184,22 +207,43 @@ class SimulatedNvml:
         out.value = link < self._reading(handle, "nvlink_links_up")
 
     def _NvLinkErrorCounter(self, handle: Any, link: int, counter: int, out: Any) -> None:
-        total = self._reading(handle, f"{tables.NVLINK_ERRORS[counter]}_nvlink_errors")
-        links = self._reading(handle, "nvlink_links_up")
-        out.value = total // links + (link < total % links)
+        out.value = self._link_errors(
+            handle, f"{tables.NVLINK_ERRORS[counter]}_nvlink_errors", link
+        )
+
+    def _link_errors(self, handle: Any, name: str, link: int) -> int:
+        values = self._readings(handle, name)
+        count = nvlink.link_errors(self._device(handle)[0], values, _known(values, name), link)
+        if count is None:
+            raise _NvmlError(UNSUPPORTED)
+        return count
+
+    def _link_field(self, handle: Any, row: Any) -> None:
+        try:
+            if name := tables.LINK_RATE_FIELDS.get(row.fieldId):
+                value = nvlink.packed_rate(_known(self._readings(handle, name), name))
+            else:
+                name = tables.LINK_ERROR_FIELDS[row.fieldId]
+                value = self._link_errors(handle, name, row.scopeId)
+            row.nvmlReturn, row.valueType, row.value.ullVal = 0, 3, value
+        except _NvmlError as error:
+            row.nvmlReturn = error.args[0]
 
     def _GridLicensableFeatures(self, handle: Any, out: Any) -> None:
-        licensed = self._readings(handle).get("vgpu_licensed")
+        licensed = self._readings(handle, "vgpu_licensed").get("vgpu_licensed")
         out.isGridLicenseSupported = out.licensableFeaturesCount = licensed is not None
         out.gridLicensableFeatures[0].featureState = bool(licensed)
 
     def _FieldValues(self, handle: Any, count: Any, rows: Any) -> None:
-        values = self._readings(handle)
+        values, failing = self._readings(handle), self._simulation.failing(self._device(handle)[0])
         for row in rows:
+            if row.fieldId in tables.LINK_ERROR_FIELDS or row.fieldId in tables.LINK_RATE_FIELDS:
+                self._link_field(handle, row)
+                continue
             name, scale = tables.FIELD_VALUES.get(row.fieldId, ("", 1))
             if name not in values and row.fieldId in (3, 4, 5, 6) and self._leaves_ecc_rows:
                 continue
-            row.nvmlReturn = 0 if name in values else UNSUPPORTED
+            row.nvmlReturn = failing.get(name, 0 if name in values else UNSUPPORTED)
             # As with the real library, the unused bytes of the union hold garbage.
             row.value.ullVal = 0xDEAD_0000_0000
             if row.fieldId in tables.NARROW_FIELD_VALUES:

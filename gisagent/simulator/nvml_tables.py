@@ -15,6 +15,7 @@ SCALARS: dict[str, tuple[str | dict[int, str], float]] = {
         {
             0: "shutdown_temperature_celsius",
             1: "slowdown_temperature_celsius",
+            2: "memory_temperature_limit_celsius",
             3: "max_operating_temperature_celsius",
         },
         1,
@@ -54,8 +55,46 @@ FIELD_VALUES: dict[int, tuple[str, float]] = {
     143: ("uncorrectable_remapped_rows", 1),
     144: ("row_remap_pending", 1),
     145: ("row_remap_failed", 1),
+    230: ("recovery_action", 1),
 }
-NARROW_FIELD_VALUES = (29, 30, 31, 82)
+NARROW_FIELD_VALUES = (29, 30, 31, 82, 230)
+# Field values whose scope is one link.
+LINK_ERROR_FIELDS = {
+    206: "malformed_packet_nvlink_errors",
+    207: "buffer_overrun_nvlink_errors",
+    208: "receive_nvlink_errors",
+    209: "remote_nvlink_errors",
+    210: "general_nvlink_errors",
+    211: "link_integrity_nvlink_errors",
+    212: "transmit_discard_nvlink_errors",
+    213: "successful_recovery_nvlink_errors",
+    214: "failed_recovery_nvlink_errors",
+    219: "effective_nvlink_errors",
+    221: "symbol_nvlink_errors",
+}
+LINK_RATE_FIELDS = {220: "effective_nvlink_bit_error_ratio", 222: "symbol_nvlink_bit_error_ratio"}
+# Function -> the version that its struct must carry, and each reading's offset and format in it.
+STRUCTS: dict[str, tuple[int | None, dict[str, tuple[int, str]]]] = {
+    "MarginTemperature": (0x1000008, {"thermal_margin_celsius": (4, "i")}),
+    "RepairStatus": (
+        0x100000C,
+        {"channel_repair_pending": (4, "I"), "tpc_repair_pending": (8, "I")},
+    ),
+    "SramEccErrorStatus": (0x1000068, {"sram_threshold_exceeded": (96, "I")}),
+    "UnrepairableMemoryFlag_v1": (0x1000008, {"unrepairable_memory": (4, "I")}),
+    "GpuFabricInfo": (None, {"fabric_status": (16, "I"), "fabric_state": (24, "B")}),
+    "GpuFabricInfoV": (
+        0x2000024,
+        {"fabric_status": (20, "I"), "fabric_state": (28, "B"), "fabric_health_mask": (32, "I")},
+    ),
+    "RowRemapperHistogram": (
+        None,
+        {
+            f"{spare}_spare_remap_banks": (4 * position, "I")
+            for position, spare in enumerate(("max", "high", "partial", "low", "none"))
+        },
+    ),
+}
 # By nvmlNvLinkErrorCounter_t.
 NVLINK_ERRORS = ("replay", "recovery", "crc_flit", "crc_data")
 
@@ -78,6 +117,12 @@ _FIRST_DRIVER = {
     "MPSCompute": 470,
     "MemoryInfo_v2": 510,
     "Gpm": 520,
+    "GpuFabricInfo": 525,
+    "GpuFabricInfoV": 550,
+    "SramEccErrorStatus": 550,
+    "MarginTemperature": 570,
+    "RepairStatus": 580,
+    "UnrepairableMemoryFlag": 580,
     "Mig": 450,
     "EventSetWait_v2": 450,
 }

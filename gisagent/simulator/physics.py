@@ -54,6 +54,7 @@ def card_readings(card: Card, history: History, busy: float, allocated: int) -> 
         "energy_joules": idle_watts * history.at + load_watts * history.busy_seconds,
         "temperature_celsius": round(_HEAT_CELSIUS * history.warmth),
         "memory_temperature_celsius": round(_HEAT_CELSIUS * history.warmth),
+        "thermal_margin_celsius": -round(_HEAT_CELSIUS * history.warmth),
         "fan_speed_ratio": round(0.5 * history.warmth, 2),
         "slowed_power_seconds": history.capped_seconds,
         "pcie_rx_bytes_per_second": 2e8 * busy,

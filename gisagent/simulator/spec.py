@@ -9,7 +9,7 @@ from gisagent.model.bus_id import BusId
 FAULT_KINDS = (
     *("lost", "vanished", "hang", "crash", "xid", "kernel_xid", "reading", "count"),
     *("counter_reset", "no_access", "no_driver", "version_mismatch", "cuda_fails", "repartition"),
-    *("driver_hang", "no_kernel_log", "kernel_line"),
+    *("driver_hang", "call_fails", "no_kernel_log", "kernel_line"),
 )
 # The simulated host engine and the stress worker define their own kinds under these.
 FAULT_FAMILIES = ("dcgm_", "worker_")

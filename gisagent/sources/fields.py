@@ -1,5 +1,6 @@
 """The built-in readings, one row each. Metrics, job totals and the docs come from these rows."""
 
+from dataclasses import replace
 from functools import partial
 
 from gisagent.model.field import COUNTER, GAUGE, Dcgm, Field, Fields, NvmlCall, NvmlGpm, NvmlValue
@@ -9,7 +10,7 @@ KIB, MIB = 2**10, 2**20
 RATIO, CELSIUS, WATTS, HERTZ = (0, 1), (-40, 150), (0, 5_000), (0, 2e10)
 BYTES, FLAG = (0, 2**45), (0, 1)
 # Costly readings: the energy counter takes 3 ms, a slowdown counter about 1 ms.
-SLOW, RARE = 10, 60
+SLOW, RARE, HOURLY = 10, 60, 3600
 ALL_LINKS = 0xFFFFFFFF
 
 
@@ -35,19 +36,52 @@ def _slowed(reason: str, dcgm: Dcgm | None, nvml: int) -> Field:
 
 
 def _errors(
-    family: str, text: str, kind: str, dcgm: Dcgm, nvml: NvmlValue | NvmlCall, cadence: float = SLOW
+    family: str, text: str, kind: str, dcgm: Dcgm | None, nvml: NvmlValue | NvmlCall
 ) -> Field:
     name = f"{kind}_{family}"
-    return Field(name, COUNTER, text, dcgm, nvml, cadence=cadence, family=(family, "type", kind))
+    return Field(name, COUNTER, text, dcgm, nvml, cadence=SLOW, family=(family, "type", kind))
+
+
+def _nvlink(kind: str, dcgm: Dcgm | None, nvml: NvmlCall) -> Field:
+    row = _errors("nvlink_errors", "NVLink errors, over all links.", kind, dcgm, nvml)
+    # It takes a call for each link. Only that way does a link that dies keep its count.
+    return replace(row, cadence=RARE, prefers_nvml=True)
+
+
+def _bit_errors(kind: str, nvml: int) -> Field:
+    return Field(
+        f"{kind}_nvlink_bit_error_ratio",
+        GAUGE,
+        "Bit error rate of the worst NVLink (Blackwell and later).",
+        None,
+        NvmlCall("NvLinkBitErrorRate", (nvml,)),
+        RATIO,
+        RARE,
+        family=("nvlink_bit_error_ratio", "type", kind),
+        total="highest",
+    )
+
+
+def _banks(spare: str, dcgm: int) -> Field:
+    return Field(
+        f"{spare}_spare_remap_banks",
+        GAUGE,
+        "Memory banks, by how many spare rows they have left for remapping.",
+        _dev(dcgm, f"BANKS_REMAP_ROWS_AVAIL_{spare.upper()}"),
+        NvmlCall("RowRemapperHistogram", pick=spare),
+        (0, 2**20),
+        RARE,
+        family=("remap_banks", "spare", spare),
+        total="highest",
+    )
 
 
 _ecc = partial(_errors, "ecc_errors", "ECC errors since the driver was loaded.")
 _lifetime_ecc = partial(_errors, "lifetime_ecc_errors", "ECC errors in the card's lifetime.")
 _retired = partial(_errors, "retired_pages", "Memory pages retired after ECC errors.")
 _remapped = partial(_errors, "remapped_rows", "Memory rows remapped after ECC errors.")
-# These take a call for each link.
-_nvlink = partial(_errors, "nvlink_errors", "NVLink errors, over all links.", cadence=RARE)
 _link_errors = partial(NvmlCall, "NvLinkErrorCounter")
+_link_field = partial(NvmlCall, "NvLinkErrorField")
 _activity = partial(Field, valid=RATIO, cadence=5, per_slice=True)
 _memory = partial(Field, valid=BYTES, per_slice=True)
 # Limits and flags, whose mean would say nothing.
@@ -79,6 +113,11 @@ _TABLE = (
            _dev(158, "SLOWDOWN_TEMP"), NvmlCall("TemperatureThreshold", (1,)), CELSIUS, RARE),
     _level("shutdown_temperature_celsius", GAUGE, "Temperature at which the card shuts down.",
            _dev(159, "SHUTDOWN_TEMP"), NvmlCall("TemperatureThreshold", (0,)), CELSIUS, RARE),
+    _level("memory_temperature_limit_celsius", GAUGE, "Memory temperature of software slowdown.",
+           _dev(151, "MEM_MAX_OP_TEMP"), NvmlCall("TemperatureThreshold", (2,)), (1, 150), RARE),
+    Field("thermal_margin_celsius", GAUGE, "Degrees left until the nearest slowdown threshold.",
+          _dev(153, "GPU_TEMP_LIMIT"), NvmlCall("MarginTemperature", pick="margin"), (-100, 150),
+          RARE),
     # NVML's header allows a fan to pass 100% of its rated speed.
     Field("fan_speed_ratio", GAUGE, "Intended fan speed, as a share of its rated maximum.",
           _dev(191, "FAN_SPEED", PERCENT), NvmlCall("FanSpeed", scale=PERCENT), (0, 2), SLOW),
@@ -151,6 +190,27 @@ _TABLE = (
            _dev(396, "ROW_REMAP_PENDING"), NvmlValue(144), FLAG, SLOW),
     _level("row_remap_failed", GAUGE, "1 if a row could not be remapped.",
            _dev(395, "ROW_REMAP_FAILURE"), NvmlValue(145), FLAG, SLOW),
+    _banks("max", 385),
+    _banks("high", 386),
+    _banks("partial", 387),
+    _banks("low", 388),
+    _banks("none", 389),
+    _level("sram_threshold_exceeded", GAUGE, "1 if SRAM errors have passed NVIDIA's limit.",
+           _dev(346, "THRESHOLD_SRM"), NvmlCall("SramEccErrorStatus", pick="exceeded"), FLAG, RARE),
+    _level("unrepairable_memory", GAUGE, "1 if the memory has a fault that cannot be repaired.",
+           _dev(1507, "MEMORY_UNREPAIRABLE_FLAG"),
+           NvmlCall("UnrepairableMemoryFlag_v1", pick="unrepairable"), FLAG, RARE),
+    _level("channel_repair_pending", GAUGE, "1 if a memory channel waits for a reset to be fixed.",
+           None, NvmlCall("RepairStatus", pick="channel"), FLAG, RARE),
+    _level("tpc_repair_pending", GAUGE, "1 if a TPC (a pair of SMs) waits for a reset to be fixed.",
+           None, NvmlCall("RepairStatus", pick="tpc"), FLAG, RARE),
+    # It takes 70 ms. DCGM's field 84 says the opposite, "valid".
+    _level("inforom_corrupt", GAUGE, "1 if the InfoROM fails its checksum.",
+           None, NvmlCall("ValidateInforom"), FLAG, HOURLY, costly=True),
+    _level("recovery_action", GAUGE,
+           "What the driver asks for: 0 nothing, 1 a reset, 2 a reboot, 3 to drain peer traffic, "
+           "4 to drain and reset. Later drivers have more values.",
+           _dev(1523, "GET_GPU_RECOVERY_ACTION"), NvmlValue(230), (0, 255), SLOW),
 
     Field("pcie_replays", COUNTER, "PCIe packets sent again.",
           _dev(202, "PCIE_REPLAY_COUNTER"), NvmlCall("PcieReplayCounter"), cadence=SLOW),
@@ -174,6 +234,10 @@ _TABLE = (
            None, NvmlCall("NvLinkState", pick="known"), (0, 72), SLOW),
     Field("nvlink_links_up", GAUGE, "NVLinks that are active.",
           None, NvmlCall("NvLinkState", pick="up"), (0, 72), SLOW),
+    _level("nvlinks_total", GAUGE, "NVLinks that report a state.",
+           None, NvmlCall("NvLinkState", pick="known"), (0, 72), SLOW, same_as="nvlink_links"),
+    Field("nvlinks_up", GAUGE, "NVLinks that are active.",
+          None, NvmlCall("NvLinkState", pick="up"), (0, 72), SLOW, same_as="nvlink_links_up"),
     Field("nvlink_tx_bytes", COUNTER, "NVLink payload sent, over all links.",
           None, NvmlValue(138, KIB, ALL_LINKS), cadence=SLOW),
     Field("nvlink_rx_bytes", COUNTER, "NVLink payload received, over all links.",
@@ -182,6 +246,30 @@ _TABLE = (
     _nvlink("crc_data", _dev(419, "NVLINK_CRC_DATA_ERROR_COUNT_TOTAL"), _link_errors((3,))),
     _nvlink("replay", _dev(429, "NVLINK_REPLAY_ERROR_COUNT_TOTAL"), _link_errors((0,))),
     _nvlink("recovery", _dev(439, "NVLINK_RECOVERY_ERROR_COUNT_TOTAL"), _link_errors((1,))),
+    # Blackwell has these instead. Field 215 is the sum of 213 and 214; 216 to 218 are deprecated.
+    _nvlink("malformed_packet", None, _link_field((206,))),
+    _nvlink("buffer_overrun", None, _link_field((207,))),
+    _nvlink("receive", None, _link_field((208,))),
+    _nvlink("remote", None, _link_field((209,))),
+    _nvlink("general", None, _link_field((210,))),
+    _nvlink("link_integrity", None, _link_field((211,))),
+    _nvlink("transmit_discard", None, _link_field((212,))),
+    _nvlink("successful_recovery", None, _link_field((213,))),
+    _nvlink("failed_recovery", None, _link_field((214,))),
+    _nvlink("effective", None, _link_field((219,))),
+    _nvlink("symbol", None, _link_field((221,))),
+    _bit_errors("effective", 220),
+    _bit_errors("symbol", 222),
+    # DCGM's fields 170 and 171 number the states differently.
+    _level("fabric_state", GAUGE,
+           "Registration with the NVLink fabric: 0 not supported, 1 not started, 2 in progress, "
+           "3 completed.",
+           None, NvmlCall("GpuFabricInfo", pick="state"), (0, 255), SLOW),
+    _level("fabric_status", GAUGE, "NVML's code for a completed registration; 0 is success.",
+           None, NvmlCall("GpuFabricInfo", pick="status"), (0, 2**32), SLOW),
+    Field("fabric_health_mask", GAUGE, "NVML's bit mask of the fabric's health.",
+          _dev(174, "FABRIC_HEALTH_MASK"), NvmlCall("GpuFabricInfo", pick="health_mask"),
+          (0, 2**32), SLOW, total="highest"),
 
     Field("vgpu_licensed", GAUGE, "1 if a vGPU licence is held.",
           _dev(526, "VGPU_LICENSE_STATUS"), NvmlCall("GridLicensableFeatures", pick="licensed"),
@@ -190,3 +278,4 @@ _TABLE = (
 # fmt: on
 
 FIELDS: Fields = {field.name: field for field in _TABLE}
+SECOND_NAMES = {field.name: field.same_as for field in _TABLE if field.same_as}

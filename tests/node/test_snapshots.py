@@ -34,7 +34,7 @@ def states(node):
 
 
 @pytest.mark.parametrize("dcgm", ["off", "auto"])
-@pytest.mark.parametrize("model", ["h200", "v100", "rtx4090", "gtx1080ti"])
+@pytest.mark.parametrize("model", ["b200", "h200", "h100", "v100", "rtx4090", "gtx1080ti"])
 def test_every_reading_arrives_in_its_own_unit_from_either_source(simulate, opened, model, dcgm):
     simulated = simulate({"cards": [{"model": model}], "dcgm": {}})
     card = simulated.cards[0]
@@ -42,6 +42,7 @@ def test_every_reading_arrives_in_its_own_unit_from_either_source(simulate, open
     for number, name in enumerate(n for n in card.readings if FIELDS[n].kind == "counter"):
         simulated.simulation.inject("reading", name=name, value=(number + 1) * 1024)
     node = opened(simulated, dcgm)
+    node.snapshot(costly=True, wait=30)
     time.sleep(0.11)
     truth = simulated.simulation.readings(card)
     sample = eventually(

@@ -124,7 +124,7 @@ class Agent:
         watched = handle.watches[gpu_id].fields if gpu_id in handle.watches else ()
         return [
             reply(number, values.get(number))
-            if number in watched or (live and number <= 1_000)
+            if number in watched or (live and not 1_000 < number < 1_100)
             else reply(number, None, errors.NOT_WATCHED)
             for number in reversed(numbers)
         ]

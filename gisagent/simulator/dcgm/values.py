@@ -19,13 +19,13 @@ def card_values(simulation: Simulation, card: Card) -> dict[int, float | str]:
     simulation.wait_out_hang(card.uuid)
     if simulation.faults("lost", card.uuid) or simulation.faults("vanished", card.uuid):
         return {}
-    readings = simulation.readings(card)
+    readings, failing = simulation.readings(card), simulation.failing(card)
     domain, _, rest = card.bus_id.upper().partition(":")
     values: dict[int, float | str] = {50: card.name, 54: card.uuid, 57: f"{domain:0>8}:{rest}"}
     # A card with no memory sensor reads 0 degrees, and one that is no vGPU has no licence.
     values |= {140: 0, 526: 0}
     for number, (name, scale) in _BY_ID.items():
-        if name in readings:
+        if name in readings and name not in failing:
             value = readings[name] / scale
             values[number] = value if number in _FLOATS else round(value)
     if card.gpm:

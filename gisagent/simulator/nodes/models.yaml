@@ -1,5 +1,5 @@
 # Idle readings by card model. A reading that is not listed is unsupported on that card.
-# The H200 is as recorded on a real one; the others are plausible, from their data sheets.
+# The H100 and H200 are as recorded on real ones; the others are plausible, from their data sheets.
 common:
   utilization_ratio: 0
   memory_utilization_ratio: 0
@@ -46,6 +46,108 @@ models:
       row_remap_failed: 0
       pcie_link_generation: 5
       pcie_link_max_generation: 5
+  h100:
+    name: NVIDIA H100 80GB HBM3
+    gpm: true
+    readings:
+      power_watts: 130.361
+      power_limit_watts: 700
+      configured_power_limit_watts: 700
+      energy_joules: 104730.534
+      temperature_celsius: 48
+      thermal_margin_celsius: 39
+      memory_temperature_celsius: 50
+      memory_temperature_limit_celsius: 95
+      max_operating_temperature_celsius: 87
+      slowdown_temperature_celsius: 89
+      shutdown_temperature_celsius: 95
+      sm_clock_hertz: 1980000000
+      memory_clock_hertz: 2619000000
+      memory_total_bytes: 85520809984
+      memory_reserved_bytes: 503316480
+      correctable_ecc_errors: 0
+      uncorrectable_ecc_errors: 0
+      correctable_lifetime_ecc_errors: 0
+      uncorrectable_lifetime_ecc_errors: 0
+      correctable_remapped_rows: 0
+      uncorrectable_remapped_rows: 0
+      row_remap_pending: 0
+      row_remap_failed: 0
+      max_spare_remap_banks: 2560
+      high_spare_remap_banks: 0
+      partial_spare_remap_banks: 0
+      low_spare_remap_banks: 0
+      none_spare_remap_banks: 0
+      sram_threshold_exceeded: 0
+      unrepairable_memory: 0
+      channel_repair_pending: 0
+      tpc_repair_pending: 0
+      inforom_corrupt: 0
+      recovery_action: 0
+      fabric_state: 0
+      pcie_link_generation: 5
+      pcie_link_max_generation: 5
+  b200:
+    name: NVIDIA B200
+    gpm: true
+    readings:
+      power_watts: 142.5
+      power_limit_watts: 1000
+      configured_power_limit_watts: 1000
+      energy_joules: 310422.7
+      temperature_celsius: 33
+      thermal_margin_celsius: 54
+      memory_temperature_celsius: 34
+      memory_temperature_limit_celsius: 95
+      max_operating_temperature_celsius: 87
+      slowdown_temperature_celsius: 89
+      shutdown_temperature_celsius: 95
+      sm_clock_hertz: 120000000
+      memory_clock_hertz: 3996000000
+      memory_total_bytes: 192265846784
+      memory_reserved_bytes: 763363328
+      correctable_ecc_errors: 0
+      uncorrectable_ecc_errors: 0
+      correctable_lifetime_ecc_errors: 0
+      uncorrectable_lifetime_ecc_errors: 0
+      correctable_remapped_rows: 0
+      uncorrectable_remapped_rows: 0
+      row_remap_pending: 0
+      row_remap_failed: 0
+      max_spare_remap_banks: 3840
+      high_spare_remap_banks: 0
+      partial_spare_remap_banks: 0
+      low_spare_remap_banks: 0
+      none_spare_remap_banks: 0
+      sram_threshold_exceeded: 0
+      unrepairable_memory: 0
+      channel_repair_pending: 0
+      tpc_repair_pending: 0
+      inforom_corrupt: 0
+      recovery_action: 0
+      fabric_state: 3
+      fabric_status: 0
+      # "No" to each of the four troubles, and a correct configuration.
+      fabric_health_mask: 426
+      pcie_link_generation: 5
+      pcie_link_max_generation: 5
+      nvlink_links: 18
+      nvlink_links_up: 18
+      nvlink_tx_bytes: 0
+      nvlink_rx_bytes: 0
+      malformed_packet_nvlink_errors: 0
+      buffer_overrun_nvlink_errors: 0
+      receive_nvlink_errors: 0
+      remote_nvlink_errors: 0
+      general_nvlink_errors: 0
+      link_integrity_nvlink_errors: 0
+      transmit_discard_nvlink_errors: 0
+      successful_recovery_nvlink_errors: 0
+      failed_recovery_nvlink_errors: 0
+      effective_nvlink_errors: 0
+      symbol_nvlink_errors: 0
+      effective_nvlink_bit_error_ratio: 0
+      symbol_nvlink_bit_error_ratio: 0
   v100:
     name: Tesla V100-SXM2-32GB
     readings:

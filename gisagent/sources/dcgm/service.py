@@ -13,7 +13,7 @@ from gisagent.sources.dcgm.install import Installation
 from gisagent.sources.dcgm.job import CardStatistics, Job, remove_job
 from gisagent.util.errors import UnavailableError
 
-_FIRST_PROFILING_FIELD = 1001
+_PROFILING_IDS = range(1001, 1100)
 
 
 class DcgmService:
@@ -43,7 +43,7 @@ class DcgmService:
         gpu_id = connection.gpu_ids.get(uuid)
         if gpu_id is None:
             return {}
-        plain = [number for number in field_ids if number < _FIRST_PROFILING_FIELD]
+        plain = [number for number in field_ids if number not in _PROFILING_IDS]
         values = connection.read(gpu_id, plain, live=True)
         if uuid in self._profiling and self._profiling[uuid] is None:
             watched = [number for number in field_ids if number in self._profiling_fields]

@@ -7,10 +7,13 @@ from gisagent.model.sighting import SourceStatus
 from gisagent.sources.machine import Machine
 from gisagent.sources.minors import kernel_driver_version
 
-NOT_FOUND, TOO_SMALL, DRIVER_NOT_LOADED = 6, 7, 9
+NOT_SUPPORTED, NOT_FOUND, TOO_SMALL, DRIVER_NOT_LOADED, CORRUPTED_INFOROM = 3, 6, 7, 9, 14
 # No permission, and "blocked by the operating system", which is a cgroup.
 DENIED = (4, 17)
 LIBRARY_NOT_FOUND, VERSION_MISMATCH, UNKNOWN = 12, 18, 999
+# Answers that are no fault of the card's. Drivers also say "not supported" with: invalid argument,
+# function not found, no data, wrong struct version, deprecated, and not ready.
+UNSUPPORTED = (NOT_SUPPORTED, NOT_FOUND, *DENIED, 2, 13, 21, 25, 26, 27)
 LOST = {
     8: "its power cables are not properly attached",
     15: "it has fallen off the bus",

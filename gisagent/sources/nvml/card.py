@@ -41,7 +41,7 @@ class CardSampler:
             extremes, self._extremes = self._extremes, {}
             seen, self._processes = self._processes, {}
         readings = {}
-        for position, (uuid, (values, running)) in enumerate(found.items()):
+        for position, (uuid, ((values, failed), running)) in enumerate(found.items()):
             processes = None if running is None else list(running.values())
             if (use := self._use) and running is not None:
                 processes = list(_merge_peaks(seen.get(uuid, {}), running).values())
@@ -51,6 +51,7 @@ class CardSampler:
                 values,
                 extremes.get(uuid, {}) if detail else {},
                 None if processes is None else tuple(processes),
+                frozenset(failed),
             )
         return readings
 
@@ -59,23 +60,23 @@ class CardSampler:
 
     def _read_devices(
         self, names: Collection[str]
-    ) -> dict[str, tuple[dict[str, float], dict[int, GpuProcess] | None]]:
+    ) -> dict[str, tuple[tuple[dict[str, float], set[str]], dict[int, GpuProcess] | None]]:
         (uuid, card), *slices = self.readers.items()
-        values, running = card.read(names), self._lists.running(card.handle)
+        answer, running = card.read(names), self._lists.running(card.handle)
         own = [name for name in names if self._fields[name].per_slice] if slices else []
         parts = {key: (part.read(own), self._lists.running(part.handle)) for key, part in slices}
         # Under MIG, the card's own list needs privileges; its slices' lists do not.
         for _, on_slice in parts.values():
             if on_slice is not None:
                 running = {**on_slice, **(running or {})}
-        return {uuid: (values, running), **parts}
+        return {uuid: (answer, running), **parts}
 
     def _track_peaks(self, use: ProcessUse) -> None:
         while self._use is use:
             with contextlib.suppress(CardLostError):
                 found = self._read_devices(self._peaks)
                 with self._lock:
-                    for uuid, (values, running) in found.items():
+                    for uuid, ((values, _), running) in found.items():
                         self._update_peaks(uuid, values, running or {})
             time.sleep(_PEAK_POLL_SECONDS)
 

@@ -1,16 +1,19 @@
 """Reads fields from one card or MIG slice through NVML."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from gisagent.model.field import Fields, NvmlCall, NvmlGpm, NvmlValue, scaled
-from gisagent.sources.nvml.binding import LOST
+from gisagent.sources.nvml import status
+from gisagent.sources.nvml.binding import LOST, UNSUPPORTED
 from gisagent.sources.nvml.gpm import Gpm
+from gisagent.sources.nvml.nvlink import NvLinks
+from gisagent.sources.nvml.values import read_values
 
-# The member of a field value's union, by its valueType.
-_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
-_MAX_NVLINKS = 72
+# The reply of a call that gave an error other than "not supported".
+_FAILED = object()
 
 
 class CardLostError(Exception):
@@ -25,17 +28,24 @@ class Reader:
         self._card, self._instance = card, instance
         self._gpm: Gpm | None = None
         self._memory_version = getattr(nvml, "nvmlMemory_v2", None)
-        self._links: dict[int, int] | None = None
+        links = NvLinks(nvml, handle)
         self._adapted: dict[str, Callable[..., Any]] = {
+            "FieldValues": partial(read_values, nvml, handle),
             "MemoryInfo": self._memory,
-            "NvLinkState": self._nvlinks,
-            "NvLinkErrorCounter": self._nvlink_errors,
+            "NvLinkState": links.states,
+            "NvLinkErrorCounter": links.error_counter,
+            "NvLinkErrorField": links.error_field,
+            "NvLinkBitErrorRate": links.bit_error_rate,
             "GridLicensableFeatures": self._licence,
+            "GpuFabricInfo": partial(status.read_fabric, nvml, handle),
+            "ValidateInforom": partial(status.inforom_is_corrupt, nvml, handle),
+            **{name: partial(status.read_status, nvml, handle, name) for name in status.REPLIES},
         }
 
-    def read(self, names: Iterable[str]) -> dict[str, float]:
-        """The readings that this device supports, in our units and not yet validated."""
+    def read(self, names: Iterable[str]) -> tuple[dict[str, float], set[str]]:
+        """The supported readings, in our units and not yet validated, and those that failed."""
         values: dict[str, float] = {}
+        failed: set[str] = set()
         replies: dict[tuple[str, tuple[int, ...]], Any] = {}
         batch: dict[str, NvmlValue] = {}
         for name in names:
@@ -51,9 +61,20 @@ class Reader:
                 call = (how.function, how.arguments)
                 if call not in replies:
                     replies[call] = self._call(*call)
-                if (value := _picked(replies[call], how.pick)) is not None:
+                if replies[call] is _FAILED:
+                    failed.add(name)
+                elif (value := _picked(replies[call], how.pick)) is not None:
                     values[name] = scaled(value, how.scale)
-        return {**values, **self._field_values(batch)} if batch else values
+        asked = [(how.id, how.scope) for how in batch.values()]
+        answers = self._call("FieldValues", (asked,)) if asked else None
+        if answers is _FAILED:
+            return values, failed | batch.keys()
+        for (name, how), (code, value) in zip(batch.items(), answers or (), strict=False):
+            if not code:
+                values[name] = scaled(value, how.scale)
+            elif code not in UNSUPPORTED:
+                failed.add(name)
+        return values, failed
 
     def _call(self, function: str, arguments: tuple[Any, ...]) -> Any:
         try:
@@ -65,18 +86,7 @@ class Reader:
         except self._nvml.NVMLError as error:
             if error.value in LOST:
                 raise CardLostError(LOST[error.value]) from None
-            return None
-
-    def _field_values(self, batch: dict[str, NvmlValue]) -> dict[str, float]:
-        asked = [(how.id, how.scope) if how.scope else how.id for how in batch.values()]
-        rows = self._call("FieldValues", (asked,)) or ()
-        return {
-            name: scaled(getattr(row.value, _MEMBERS[row.valueType]), how.scale)
-            for (name, how), row in zip(batch.items(), rows, strict=False)
-            # With ECC off, some drivers leave a row unfilled, which looks like a valid 0.
-            if row.nvmlReturn == 0 and (row.timestamp or row.valueType)
-            if row.valueType < len(_MEMBERS)
-        }
+            return None if error.value in UNSUPPORTED else _FAILED
 
     def _memory(self) -> Any:
         # Only v2, from driver 510, excludes the driver's reserved memory from "used".
@@ -86,32 +96,6 @@ class Reader:
             except self._nvml.NVMLError_FunctionNotFound:
                 self._memory_version = None
         return self._nvml.nvmlDeviceGetMemoryInfo(self.handle)
-
-    def _nvlinks(self) -> SimpleNamespace | None:
-        states = self._links = {}
-        for link in range(min(_MAX_NVLINKS, self._nvml.NVML_NVLINK_MAX_LINKS)):
-            try:
-                states[link] = self._nvml.nvmlDeviceGetNvLinkState(self.handle, link)
-            except self._nvml.NVMLError_NotSupported:
-                continue
-            except self._nvml.NVMLError_InvalidArgument:
-                break
-        up = list(states.values()).count(1)
-        return SimpleNamespace(known=len(states), up=up) if states else None
-
-    def _nvlink_errors(self, counter: int) -> int | None:
-        """Sum the errors per link, as nvidia-smi does: on Hopper, NVML's totals stay at 0."""
-        if self._links is None:
-            self._nvlinks()
-        counts = []
-        for link in (link for link, state in (self._links or {}).items() if state):
-            try:
-                counts.append(
-                    self._nvml.nvmlDeviceGetNvLinkErrorCounter(self.handle, link, counter)
-                )
-            except self._nvml.NVMLError_NotSupported:
-                break
-        return sum(counts) if counts else None
 
     def _licence(self) -> SimpleNamespace | None:
         reply = self._nvml.nvmlDeviceGetGridLicensableFeatures(self.handle)
