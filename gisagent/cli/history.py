@@ -21,8 +21,8 @@ from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.node.node import Node
 from gisagent.settings import Settings
 from gisagent.util.durations import parse_duration
-from gisagent.util.errors import UsageError
-from gisagent.util.text import printable
+from gisagent.util.errors import UnavailableError, UsageError
+from gisagent.util.text import printable, quoted
 
 _LABELS = {
     "serial": "serial",
@@ -48,20 +48,32 @@ def command(
             "--state-dir", metavar="DIR", help="Read every node in this state folder. Repeatable."
         ),
     ] = None,
+    bundle: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the evidence for a vendor to this .tar.gz file."),
+    ] = None,
+    reports: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="For the bundle: also read the records here. Repeatable."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show each card's identity and what has happened to it."""
     oldest = _oldest(since)
+    _check_bundle(bundle, reports or ())
     warn_once = _once(warn)
     if state_dirs:
         folders = lookup.node_folders(state_dirs, settings.simulated)
         found = lookup.of_nodes(folders, settings.simulated, warn_once)
         settings = replace(settings, state_dir=state_dirs[0] if len(state_dirs) == 1 else None)
     else:
+        folders = lookup.own_folders(settings)
         found = lookup.of_this_node(settings, warn_once)
     cards = _selected(join(found), settings, selector, with_present=not state_dirs)
     for card in cards:
         card.events = [event for event in card.events if event.last >= oldest]
+    if bundle:
+        _write_bundle(bundle, settings, cards, folders, reports or (), oldest)
     if as_json:
         print_json(public_json(cards, settings.simulated))
         return
@@ -78,6 +90,40 @@ def _oldest(since: str | None) -> float:
         return 0 if since is None else time.time() - parse_duration(since)
     except UsageError as error:
         raise UsageError(f"--since: {error}") from None
+
+
+def _check_bundle(path: Path | None, reports: Sequence[Path]) -> None:
+    if reports and not path:
+        raise UsageError("--reports names the records for a bundle. Add --bundle FILE.")
+    if path and (not path.parent.is_dir() or (path.exists() and not path.is_file())):
+        raise UsageError(f"--bundle: cannot write {quoted(path)}. Name a file in a folder.")
+    if path and path.suffix.lower() == ".zip":
+        raise UsageError("--bundle writes a gzipped tar archive. Name a .tar.gz file.")
+    for place in reports:
+        if not place.exists():
+            raise UsageError(f"--reports: there is no {quoted(place)}. Check the path.")
+
+
+def _write_bundle(
+    path: Path,
+    settings: Settings,
+    cards: Sequence[CardHistory],
+    folders: Sequence[Path],
+    reports: Sequence[Path],
+    oldest: float,
+) -> None:
+    from gisagent.diagnose.bundle import Bundle
+
+    if not cards:
+        raise UnavailableError("there is no card to make a bundle of, here or in the history.")
+    bundle = Bundle(settings, cards)
+    with Node(settings) as node:
+        bundle.add_node(node.machine)
+    bundle.add_reports(folders, reports, oldest, warn)
+    bundle.write(path)
+    for what, reason in bundle.missing:
+        warn(f"the bundle lacks {what}: {reason}.")
+    say("note", f"the bundle is {path}")
 
 
 def _once(say_it: Callable[[str], None]) -> Callable[[str], None]:

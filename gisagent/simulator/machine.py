@@ -94,6 +94,13 @@ class SimulatedMachine(Machine):
     def may_open(self, device: str) -> bool:
         return any(device == f"/dev/nvidia{c.minor}" for c in self.simulation.visible_cards())
 
+    def read_kernel_log(self) -> list[tuple[float, str]]:
+        if self.simulation.faults("no_kernel_log"):
+            raise PermissionError("/dev/kmsg")
+        faults = self.simulation.follow("xid", "kernel_xid", "kernel_line", since=0)()
+        cards = self.simulation.spec.cards
+        return sorted((f.start, line) for f in faults for line in _kernel_lines(f, cards))
+
     def follow_kernel_log(self) -> Callable[[], list[str]]:
         if self.simulation.faults("no_kernel_log"):
             raise PermissionError("/dev/kmsg")

@@ -93,6 +93,21 @@ class Machine:
         """Whether permissions and the device cgroup allow it. Opening would wake the card."""
         return os.access(device, os.R_OK | os.W_OK)
 
+    def read_kernel_log(self) -> list[tuple[float, str]]:
+        """The messages that the kernel still holds, each with its seconds since the boot."""
+        messages: list[tuple[float, str]] = []
+        with open(os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as log:
+            while True:
+                try:
+                    record = log.read(8_192)
+                except BrokenPipeError:  # Old records were overwritten meanwhile.
+                    continue
+                if not record:
+                    return messages
+                prefix, _, message = record.decode(errors="replace").partition(";")
+                if prefix[1:2] == "," and prefix[0] < "8":
+                    messages.append((int(prefix.split(",")[2]) / 1e6, message.partition("\n")[0]))
+
     def follow_kernel_log(self) -> Callable[[], list[str]]:
         """A function that gives the kernel's messages since its last call, without waiting."""
         import weakref

@@ -8,13 +8,15 @@ from pathlib import Path
 DRAFTS = f".{'[0-9a-f]' * 16}.tmp"
 
 
-def replace_file(path: Path, text: str, *, mode: int = 0o666, durable: bool = False) -> None:
+def replace_file(
+    path: Path, text: str | bytes, *, mode: int = 0o666, durable: bool = False
+) -> None:
     """Replace ``path`` atomically, also on NFS. A link at that name is replaced, not followed."""
     temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-        with open(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
+        with open(descriptor, "wb") as file:
+            file.write(text.encode(errors="backslashreplace") if isinstance(text, str) else text)
             if durable:
                 file.flush()
                 os.fsync(descriptor)

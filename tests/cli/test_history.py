@@ -85,6 +85,9 @@ def test_a_files_text_cannot_steer_the_terminal_and_a_damaged_one_hides_no_other
     [
         (("--since", "lately"), "--since: 'lately' is not a duration"),
         (("--state-dir", "nowhere"), "cannot list nowhere"),
+        (("--bundle", "nowhere/b.tar.gz"), "Name a file in a folder"),
+        (("--bundle", "b.zip"), "Name a .tar.gz file"),
+        (("--reports", "."), "Add --bundle"),
         (("--uuid", GONE), "here or in the history"),
     ],
 )
