@@ -111,7 +111,7 @@ tests:
     input_series:
       - series: 'gisagent_gpu_xid_timestamp_seconds{instance="n1", uuid="GPU-a", xid="79", cause="hardware", meaning="the GPU fell off the bus"}'
         values: _ 60 stale
-      - series: 'gisagent_gpu_xid_timestamp_seconds{instance="n1", uuid="GPU-a", xid="92", cause="other", meaning="high rate of single-bit ECC errors"}'
+      - series: 'gisagent_gpu_xid_timestamp_seconds{instance="n1", uuid="GPU-a", xid="94", cause="other", meaning="contained ECC error"}'
         values: _ 60 stale
       - series: 'gisagent_gpu_xid_timestamp_seconds{instance="n1", uuid="GPU-a", xid="31", cause="application", meaning="memory page fault"}'
         values: _ 60 stale
@@ -127,9 +127,9 @@ tests:
       - alertname: GisagentXidOther
         eval_time: 14m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, xid: "92", cause: other, meaning: high rate of single-bit ECC errors}
+          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, xid: "94", cause: other, meaning: contained ECC error}
             exp_annotations:
-              summary: "GPU-a on n1 had XID 92: high rate of single-bit ECC errors."
+              summary: "GPU-a on n1 had XID 94: contained ECC error."
               runbook: docs/alerts.md#gisagentxidother
       - {alertname: GisagentXidOther, eval_time: 17m, exp_alerts: []}
       - alertname: GisagentXidApplication
@@ -168,7 +168,7 @@ tests:
   - name: an XID fires, clears, and fires when it comes again; one of another cause does not
     interval: 1m
     input_series:
-      - series: 'gisagent_gpu_xid_timestamp_seconds{instance="n1", uuid="GPU-a", xid="92", cause="other", meaning="high rate of single-bit ECC errors"}'
+      - series: 'gisagent_gpu_xid_timestamp_seconds{instance="n1", uuid="GPU-a", xid="94", cause="other", meaning="contained ECC error"}'
         values: _ 60x28 1800x5
       - series: 'gisagent_gpu_xid_timestamp_seconds{instance="n1", uuid="GPU-a", xid="79", cause="hardware", meaning="the GPU fell off the bus"}'
         values: _ 60x28 1800x5
@@ -176,17 +176,17 @@ tests:
       - alertname: GisagentXidOther
         eval_time: 2m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, xid: "92", cause: other, meaning: high rate of single-bit ECC errors}
+          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, xid: "94", cause: other, meaning: contained ECC error}
             exp_annotations:
-              summary: "GPU-a on n1 had XID 92: high rate of single-bit ECC errors."
+              summary: "GPU-a on n1 had XID 94: contained ECC error."
               runbook: docs/alerts.md#gisagentxidother
       - {alertname: GisagentXidOther, eval_time: 20m, exp_alerts: []}
       - alertname: GisagentXidOther
         eval_time: 31m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, xid: "92", cause: other, meaning: high rate of single-bit ECC errors}
+          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, xid: "94", cause: other, meaning: contained ECC error}
             exp_annotations:
-              summary: "GPU-a on n1 had XID 92: high rate of single-bit ECC errors."
+              summary: "GPU-a on n1 had XID 94: contained ECC error."
               runbook: docs/alerts.md#gisagentxidother
 
   - name: an XID fires, clears, and fires when it comes again; one of another cause does not

@@ -14,6 +14,7 @@ from gisagent.health.history.events import Event, Identity, xid_event
 from gisagent.health.history.results import keep_results
 from gisagent.health.history.store import Change, HistoryStore
 from gisagent.model.gpu_map import GpuMap
+from gisagent.model.xid import XidKind
 from gisagent.settings import Settings
 
 # After a start, a problem that must last, or that a slow source reports, takes time to show again.
@@ -29,7 +30,7 @@ class _Card:
     """What has been passed to the store."""
 
     identity: Identity | None = None
-    xids: dict[int, int] = field(default_factory=dict)
+    xids: dict[XidKind, int] = field(default_factory=dict)
     problems: set[Key] = field(default_factory=set)
     # Since when it has been read without a break, on the monotonic clock.
     read_since: float | None = None
@@ -89,10 +90,10 @@ class HistoryWriter:
                 self.store.change(uuid, partial(CardHistory.see, time=now, identity=identity))
 
     def _xids(self, uuid: str, card: _Card, state: NodeState, now: float) -> Iterator[Change]:
-        for code, record in state.xids.get(uuid, {}).items():
-            new, card.xids[code] = record.count - card.xids.get(code, 0), record.count
+        for kind, record in state.xids.get(uuid, {}).items():
+            new, card.xids[kind] = record.count - card.xids.get(kind, 0), record.count
             if new > 0:
-                yield partial(CardHistory.add, event=xid_event(now, self._host, code, new))
+                yield partial(CardHistory.add, event=xid_event(now, self._host, kind, new))
 
     def _problems(self, uuid: str, card: _Card, state: NodeState, now: float) -> Iterator[Change]:
         health = state.health.get(uuid)

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.model.health import Health
-from gisagent.model.snapshot import Sample
+from gisagent.model.snapshot import Sample, Snapshot
+from gisagent.model.xid import XidKind, new_xids
 from gisagent.node.nvml import CollectorFault
 
 UNKNOWN = Health("unknown")
+MAX_RECENT_XIDS = 1_000
 
 
 def fresh_seconds(interval: float) -> float:
@@ -18,12 +20,31 @@ def fresh_seconds(interval: float) -> float:
 
 @dataclass(frozen=True)
 class XidRecord:
-    """A card's errors of one code."""
+    """A card's errors of one kind."""
 
     count: int
     last_time: float
     # When the latest of them came, on the monotonic clock.
     recent: tuple[float, ...]
+
+
+XidRecords = Mapping[XidKind, XidRecord]
+
+
+def with_new_xids(before: Mapping[str, XidRecords], snapshot: Snapshot) -> dict[str, XidRecords]:
+    """`NodeState.xids` after this snapshot."""
+    cards = {**before, **{uuid: {} for uuid in snapshot.xids.keys() - before.keys()}}
+    for uuid, counts in snapshot.xid_kinds.items():
+        old = cards[uuid]
+        records = {kind: old.get(kind, XidRecord(0, 0, ())) for kind in counts}
+        for kind, new in new_xids({k: r.count for k, r in old.items()}, counts).items():
+            recent = records[kind].recent + (snapshot.monotonic,) * min(new, MAX_RECENT_XIDS)
+            records[kind] = XidRecord(counts[kind], snapshot.time, recent[-MAX_RECENT_XIDS:])
+        for kind, record in records.items():
+            if fewer := record.count - counts[kind]:
+                records[kind] = XidRecord(counts[kind], record.last_time, record.recent[:-fewer])
+        cards[uuid] = records
+    return cards
 
 
 @dataclass(frozen=True)
@@ -36,9 +57,9 @@ class NodeState:
     # When each card last gave a sample.
     answered: Mapping[str, float] = field(default_factory=dict)
     health: Mapping[str, Health] = field(default_factory=dict)
-    # By card, then by code. No key where XIDs cannot be seen.
-    xids: Mapping[str, Mapping[int, XidRecord]] = field(default_factory=dict)
-    last_xids: Mapping[str, int] = field(default_factory=dict)
+    # By card, with the latest kind last. No key where XIDs cannot be seen.
+    xids: Mapping[str, XidRecords] = field(default_factory=dict)
+    sxids: Mapping[XidKind, int] = field(default_factory=dict)
     errors: Mapping[tuple[str, str], int] = field(default_factory=dict)
     mapping_changes: int = 0
     expected_sources: frozenset[str] = frozenset()

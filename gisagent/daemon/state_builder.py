@@ -1,24 +1,23 @@
 """Turns snapshots into the daemon's state, and logs what changed."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import replace
 
 from gisagent.daemon.log import Level, Log
 from gisagent.daemon.metrics.peaks import Peaks
-from gisagent.daemon.state import UNKNOWN, NodeState, XidRecord, fresh_seconds
+from gisagent.daemon.state import UNKNOWN, NodeState, fresh_seconds, with_new_xids
 from gisagent.health.rules import assess
 from gisagent.health.xids import describe_xid
 from gisagent.model.field import Fields
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.model.health import Health
 from gisagent.model.snapshot import Sample, Snapshot
+from gisagent.model.xid import XidKind, new_xids
 from gisagent.node.nvml import CollectorFault
 from gisagent.settings import Settings
 
 # How long an error counts against a card's health, unless the card is reset first.
 ERROR_MEMORY_SECONDS = 86_400
-MAX_RECENT_XIDS = 1_000
 _ERROR_COUNTERS = ("uncorrectable_ecc_errors", "recovery_nvlink_errors")
 _READABLE = ("ok", "hidden")
 
@@ -40,7 +39,8 @@ class StateBuilder:
         self.peaks = Peaks(fields)
         self._counts: dict[tuple[str, str], float] = {}
         # By card: when each counter last grew, and when each XID code last came.
-        self._errors: defaultdict[str, dict[str | int, float]] = defaultdict(dict)
+        self._errors: defaultdict[str, dict[str | XidKind, float]] = defaultdict(dict)
+        self._xids: dict[str, dict[XidKind, int]] = {}
 
     def observe(self, snapshot: Snapshot) -> None:
         before = self.state
@@ -59,7 +59,10 @@ class StateBuilder:
         cards = {card.uuid: card for card in snapshot.map if card.uuid}
         answers = {uuid: snapshot.samples[uuid] for uuid in cards if uuid in snapshot.samples}
         self.peaks.add(answers, snapshot.monotonic)
-        xids = {uuid: self._xids(uuid, counts, snapshot) for uuid, counts in snapshot.xids.items()}
+        for uuid, card in cards.items():
+            for kind in self._new_xids(uuid, card, snapshot):
+                self._errors[uuid].pop(kind, None)
+                self._errors[uuid][kind] = snapshot.monotonic
         self.state = NodeState(
             snapshot.map,
             snapshot.monotonic,
@@ -69,8 +72,8 @@ class StateBuilder:
                 uuid: self._health(uuid, card, samples.get(uuid), snapshot.monotonic)
                 for uuid, card in cards.items()
             },
-            xids={**before.xids, **xids},
-            last_xids=dict(snapshot.last_xids),
+            xids=with_new_xids(before.xids, snapshot),
+            sxids=snapshot.sxids,
             errors=dict(snapshot.errors),
             mapping_changes=before.mapping_changes,
             expected_sources=before.expected_sources,
@@ -112,18 +115,12 @@ class StateBuilder:
             before, mapping_changes=before.mapping_changes + changed, expected_sources=expected
         )
 
-    def _xids(
-        self, uuid: str, counts: Mapping[int, int], snapshot: Snapshot
-    ) -> dict[int, XidRecord]:
-        records = dict(self.state.xids.get(uuid, {}))
-        for code, count in counts.items():
-            earlier = records.get(code, XidRecord(0, 0, ()))
-            if (new := count - earlier.count) > 0:
-                recent = earlier.recent + (snapshot.monotonic,) * min(new, MAX_RECENT_XIDS)
-                records[code] = XidRecord(count, snapshot.time, recent[-MAX_RECENT_XIDS:])
-                self._errors[uuid][code] = snapshot.monotonic
-                self._log("warning", f"{uuid} had XID {code}: {describe_xid(code).meaning}")
-        return records
+    def _new_xids(self, uuid: str, card: Gpu, snapshot: Snapshot) -> dict[XidKind, int]:
+        earlier, self._xids[uuid] = self._xids.get(uuid, {}), snapshot.xids_of(card)
+        new = new_xids(earlier, self._xids[uuid])
+        for xid in (describe_xid(kind) for kind in new if not kind.switch):
+            self._log("warning", f"{uuid} had XID {xid.code}: {xid.meaning}")
+        return new
 
     def _health(self, uuid: str, card: Gpu, sample: Sample | None, now: float) -> Health:
         values = sample.values if sample else {}
@@ -137,7 +134,7 @@ class StateBuilder:
                     errors.pop(name, None)
         recent = [key for key, time in errors.items() if now - time < ERROR_MEMORY_SECONDS]
         growth = {key: 1.0 for key in recent if isinstance(key, str)}
-        health = assess(card.state, values, growth, (key for key in recent if isinstance(key, int)))
+        health = assess(card.state, values, growth, [k for k in recent if isinstance(k, XidKind)])
         for problem in health.problems:
             if problem not in self.state.health.get(uuid, UNKNOWN).problems:
                 self._log("warning", f"{uuid}: {problem.message}. {problem.next_step}")

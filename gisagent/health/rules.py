@@ -1,11 +1,11 @@
 """A card's health, judged by what changed while we watched: lifetime counts are normal."""
 
 from collections.abc import Iterable, Mapping
-from typing import Literal
 
-from gisagent.health.xids import describe_xid
+from gisagent.health.xids import xid_problems
 from gisagent.model.health import HARDWARE_SLOWDOWN, SLOWDOWN_BITS, Health, Problem
 from gisagent.model.sighting import GpuState
+from gisagent.model.xid import XidKind
 
 _RESET = "Drain the node and reset the GPU (nvidia-smi -r) or reboot"
 _BY_STATE = {
@@ -62,7 +62,10 @@ _BY_CLOCK_EVENT = {
 
 
 def assess(
-    state: GpuState, values: Mapping[str, float], growth: Mapping[str, float], xids: Iterable[int]
+    state: GpuState,
+    values: Mapping[str, float],
+    growth: Mapping[str, float],
+    xids: Iterable[int | XidKind],
 ) -> Health:
     """Judge a card by its readings, and by its counters' growth and XIDs over some period."""
     events = int(values.get("clock_event_reasons", 0))
@@ -71,13 +74,8 @@ def assess(
         *(problem for name, problem in _BY_GROWTH.items() if growth.get(name)),
         *(problem for name, problem in _BY_FLAG.items() if values.get(name)),
         *(problem for bits, problem in _BY_CLOCK_EVENT.items() if events & bits),
+        *xid_problems(xids),
     ]
-    for xid in map(describe_xid, sorted(set(xids))):
-        if xid.cause != "application":
-            severity: Literal["warning", "failure"]
-            severity = "failure" if xid.cause == "hardware" else "warning"
-            message = f"XID {xid.code}: {xid.meaning}"
-            problems.append(Problem("xid", severity, message, xid.next_step))
     if any(problem.severity == "failure" for problem in problems):
         return Health("failure", tuple(problems))
     if problems:

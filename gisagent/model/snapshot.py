@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gisagent.model.gpu_map import GpuMap
+from gisagent.model.gpu_map import Gpu, GpuMap
+from gisagent.model.xid import XidKind
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,23 @@ class Snapshot:
     samples: Mapping[str, Sample]
     # By card, then by code, since the node was opened. No key where XIDs cannot be seen.
     xids: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
-    last_xids: Mapping[str, int] = field(default_factory=dict)
     # By (source, kind) since the node was opened: "invalid_value", "timeout", "crash", "failure".
     errors: Mapping[tuple[str, str], int] = field(default_factory=dict)
     # By card. One that has XID counts and no key here has been listened to all along.
     listening: Mapping[str, Listening] = field(default_factory=dict)
     boot_id: str | None = None
+    # `xids` again, with what came with each code, and the latest last.
+    xid_kinds: Mapping[str, Mapping[XidKind, int]] = field(default_factory=dict)
+    # The NVSwitches' errors. Their lines name no card.
+    sxids: Mapping[XidKind, int] = field(default_factory=dict)
+
+    def xids_of(self, gpu: Gpu) -> dict[XidKind, int]:
+        """The XIDs and SXids that are charged to a card or slice, since the node was opened."""
+        card = gpu.parent_uuid or gpu.uuid or ""
+        kinds = self.xid_kinds.get(card) or {
+            XidKind(code): count for code, count in self.xids.get(card, {}).items()
+        }
+        return {**self.sxids, **{kind: n for kind, n in kinds.items() if kind.concerns(gpu)}}
 
 
 @dataclass(frozen=True)
@@ -82,7 +94,7 @@ class CardReply:
 
     readings: Mapping[str, Reading]
     # New since the last reply; None where the card cannot announce them.
-    xids: tuple[int, ...] | None = None
+    xids: tuple[XidKind, ...] | None = None
     # Why the card is lost, if it is.
     lost: str | None = None
     # Since when this collector has listened for the card's XIDs, on the monotonic clock.

@@ -112,8 +112,9 @@ class Node:
         cards = _cards(gpu_map, uuids)
         detailed = _cards(gpu_map, detail) if detail else {}
         now, monotonic = time.time(), time.monotonic()
+        self._xids.follow(gpu_map)
         result = self._sampler.sample(self._nvml, cards, detailed, everything, costly, deadline)
-        self._xids.read_kernel_log(gpu_map)
+        self._xids.read_kernel_log()
         self._in_doubt |= result.map_in_doubt
         self._shown = _with_states(gpu_map, result.states)
         return Snapshot(
@@ -122,10 +123,11 @@ class Node:
             self._shown,
             result.samples,
             self._xids.counts,
-            self._xids.last,
             dict(self._sampler.errors),
             self._xids.listening,
             self._boot_id,
+            self._xids.kinds,
+            self._xids.sxids,
         )
 
     def release(self) -> bool:

@@ -108,6 +108,9 @@ class Machine:
                 if prefix[1:2] == "," and prefix[0] < "8":
                     messages.append((int(prefix.split(",")[2]) / 1e6, message.partition("\n")[0]))
 
+    def may_read(self, device: str) -> bool:
+        return os.access(device, os.R_OK)
+
     def follow_kernel_log(self) -> Callable[[], list[str]]:
         """A function that gives the kernel's messages since its last call, without waiting."""
         import weakref

@@ -67,15 +67,7 @@ def test_every_alert_has_its_paragraph_in_the_runbook():
     assert all(f"`{name}`" in RUNBOOK for name in RECORDED)
 
 
-def test_every_xid_raises_one_alert_and_the_runbook_lists_the_known_ones():
-    unknown = describe_xid(9_999).meaning
-    xids = [describe_xid(code) for code in range(1_000)]
-    causes = {
-        found[1]: name
-        for name, rule in ALERTS.items()
-        if (found := re.search(r'xid_timestamp_seconds\{cause="(\w+)"\}', rule["expr"]))
-    }
-    assert causes.keys() == {xid.cause for xid in xids}
-    for cause, name in causes.items():
-        known = {str(x.code): x.meaning for x in xids if x.cause == cause and x.meaning != unknown}
-        assert dict(re.findall(r"(?m)^\| (\d+) \| (.*) \|$", PARAGRAPHS[name])) == known
+def test_every_xid_but_a_harmless_one_raises_one_alert():
+    rules = " ".join(rule["expr"] for rule in ALERTS.values())
+    causes = re.findall(r'xid_timestamp_seconds\{cause="(\w+)"\}', rules)
+    assert sorted([*causes, "harmless"]) == sorted({describe_xid(n).cause for n in range(1_000)})

@@ -137,7 +137,7 @@ def loaded():
     def running_after(seconds, state, **values):
         gpu_map = GpuMap((replace(card, state=state),))
         samples = {card.uuid: Sample(seconds, values)} if values else {}
-        gpu_run.observe(Snapshot(seconds, seconds, gpu_map, samples, {}, {}, {}))
+        gpu_run.observe(Snapshot(seconds, seconds, gpu_map, samples))
         return gpu_run.running
 
     return gpu_run, running_after

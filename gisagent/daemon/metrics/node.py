@@ -7,10 +7,13 @@ from typing import get_args
 from gisagent.daemon.metrics.exposition import Metric, metric
 from gisagent.daemon.metrics.inputs import ScrapeInputs
 from gisagent.daemon.metrics.peaks import PEAK_WINDOW_SECONDS
-from gisagent.health.xids import Cause, describe_xid
+from gisagent.daemon.state import NodeState
+from gisagent.health.xid_table import Cause
+from gisagent.health.xids import describe_xid
 from gisagent.model.field import Field
 from gisagent.model.health import SLOWDOWN_BITS
 from gisagent.model.sighting import GpuState
+from gisagent.model.xid import by_code
 
 _HEALTH_STATES = ("healthy", "warning", "failure", "unknown")
 
@@ -85,24 +88,38 @@ def collect_health(inputs: ScrapeInputs) -> Iterator[Metric]:
          for uuid, sample in state.card_samples.items()
          if (events := sample.values.get("clock_event_reasons")) is not None
          for reason, bit in SLOWDOWN_BITS.items()))
-    watched = [uuid for uuid in health if uuid in state.xids]
-    xids = [(uuid, code, describe_xid(code), record)
-            for uuid in watched for code, record in state.xids[uuid].items()]
+    yield from _xids(state)
+
+
+def _xids(state: NodeState) -> Iterator[Metric]:
+    cards = state.cards
+    # A card that has left the map keeps its XIDs, which may say why.
+    watched = {uuid: records for uuid, records in state.xids.items() if records or uuid in cards}
     yield metric(
         "gisagent_gpu_xid_errors_total", "uuid xid",
         "XID errors since the daemon started, by code.",
-        ((uuid, code, record.count) for uuid, code, _, record in xids))
+        ((uuid, code, count) for uuid, records in watched.items()
+         for code, count in by_code({kind: r.count for kind, r in records.items()}).items()))
     causes: Counter[tuple[str, str]] = Counter()
-    for uuid, _, xid, record in xids:
-        causes[uuid, xid.cause] += record.count
+    times: dict[tuple[str, int, str, str], float] = {}
+    for uuid, records in watched.items():
+        for kind, record in records.items():
+            xid = describe_xid(kind)
+            causes[uuid, xid.cause] += record.count
+            times[uuid, xid.code, xid.cause, xid.meaning] = record.last_time
     yield metric(
         "gisagent_gpu_xid_causes_total", "uuid cause",
-        "XID errors by cause: hardware, application or other. Starts at 0, for increase().",
+        "XID errors by cause: hardware, application, other or harmless. "
+        "Starts at 0, for increase().",
         ((uuid, cause, causes[uuid, cause]) for uuid in watched for cause in get_args(Cause)))
     yield metric(
         "gisagent_gpu_xid_timestamp_seconds", "uuid xid cause meaning",
         "When an XID was last seen.",
-        ((uuid, code, xid.cause, xid.meaning, r.last_time) for uuid, code, xid, r in xids))
+        ((*labels, time) for labels, time in times.items()))
+    yield metric(
+        "gisagent_nvswitch_sxid_errors_total", "bus_id sxid fatal",
+        "NVSwitch errors in the kernel's log since the daemon started. fatal is true or false.",
+        ((k.switch, k.code, str(k.fatal).lower(), count) for k, count in state.sxids.items()))
 
 
 def collect_slices(inputs: ScrapeInputs) -> Iterator[Metric]:

@@ -8,6 +8,7 @@ from typing import Any
 from gisagent.health.xids import describe_xid
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.model.health import Problem
+from gisagent.model.xid import XidKind
 
 MAX_MESSAGE_LENGTH = 500
 RESULT_KINDS = ("stress", "bench")
@@ -96,9 +97,10 @@ def without_processes(text: str) -> str:
     return _PROCESS.sub("[process removed]", text)
 
 
-def xid_event(time: float, host: str, code: int, count: int) -> Event:
-    message = f"XID {code}: {describe_xid(code).meaning}"
-    return Event(time, host, "xid", str(code), message, count, xid=code)
+def xid_event(time: float, host: str, kind: int | XidKind, count: int) -> Event:
+    xid = describe_xid(kind)
+    message = f"XID {xid.code}: {xid.meaning}"
+    return Event(time, host, "xid", str(xid.code), message, count, xid=xid.code)
 
 
 def began_event(time: float, host: str, problem: Problem) -> Event:

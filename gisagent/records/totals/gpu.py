@@ -108,7 +108,7 @@ class GpuTotals:
         self._last, self._closing = max(self._last, now), sample.values if sample else {}
         if (card := snapshot.map.find(card_uuid)) and self._state != "lost":
             self._state = card.state
-        self._xids.add(snapshot, card_uuid)
+        self._xids.add(snapshot, self.gpu)
         if whole is None or sample is None or sample.monotonic <= self._taken:
             return
 
@@ -236,7 +236,7 @@ class GpuTotals:
 
         seen = {**levels, "clock_event_reasons": levels.get("clock_event_reasons", 0)}
         health = assess(
-            self._state, seen if growth.get(SAMPLES) else {}, growth, {x.code for x in xids}
+            self._state, seen if growth.get(SAMPLES) else {}, growth, self._xids.kinds(end)
         )
         installed = int(levels.pop("memory_total_bytes", 0)) or gpu.memory_total_bytes
         figures["power_limit_watts"] = levels.pop("power_limit_watts", None)

@@ -1,10 +1,12 @@
 """Reads XID errors from NVML's events. On Linux the driver queues each event for us."""
 
-import contextlib
 import time
 from typing import Any
 
+from gisagent.model.xid import XidKind
+
 _XID_EVENT = 0x8
+_NO_INSTANCE = 0xFFFFFFFF
 # The most events read in one round, in case of a flood.
 _MAX_EVENTS = 1_000
 
@@ -21,13 +23,19 @@ class XidEvents:
             self._set = None
         self.since = time.monotonic()
 
-    def take(self) -> tuple[int, ...] | None:
-        """The XIDs since the last call. None if the card does not support events."""
+    def take(self) -> tuple[XidKind, ...] | None:
+        """The XIDs since the last call. None if the card cannot announce them."""
         if self._set is None:
             return None
-        codes: list[int] = []
-        # NVML reports an empty queue as a timeout error.
-        with contextlib.suppress(self._nvml.NVMLError):
-            while len(codes) < _MAX_EVENTS:
-                codes.append(self._nvml.nvmlEventSetWait(self._set, 0).eventData)
-        return tuple(codes)
+        xids: list[XidKind] = []
+        try:
+            while len(xids) < _MAX_EVENTS:
+                event = self._nvml.nvmlEventSetWait(self._set, 0)
+                instances = event.gpuInstanceId, event.computeInstanceId
+                part, compute = (None if n == _NO_INSTANCE else n for n in instances)
+                xids.append(XidKind(event.eventData, part, compute))
+        except self._nvml.NVMLError as error:
+            # NVML reports an empty queue as a timeout. Any other error says nothing of the queue.
+            if error.value != self._nvml.NVML_ERROR_TIMEOUT and not xids:
+                return None
+        return tuple(xids)

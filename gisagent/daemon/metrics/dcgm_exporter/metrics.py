@@ -8,9 +8,11 @@ from gisagent.daemon.metrics.dcgm_exporter import counters
 from gisagent.daemon.metrics.dcgm_exporter.job_mapping import JobMapping
 from gisagent.daemon.metrics.exposition import ABSENT, Metric
 from gisagent.daemon.state import NodeState
+from gisagent.health.xid_table import RECOVERY_CODE
 from gisagent.health.xids import describe_xid
 from gisagent.model.field import COUNTER, GAUGE
 from gisagent.model.gpu_map import Gpu
+from gisagent.model.xid import by_code
 from gisagent.settings import Settings
 from gisagent.tracking.view import JobGpuRow, JobRow, JobsView
 
@@ -35,11 +37,14 @@ class DcgmExporter:
         folder = settings.hpc_job_mapping_dir
         self._mapping = JobMapping(folder, warn) if folder else None
         self._dcgm_ids: dict[str, int] = {}
+        # Each card as it last answered, and its number then.
+        self._last_served: dict[str, tuple[int, Gpu]] = {}
         self._nvlink_totals: dict[str, tuple[float, float]] = {}
         self._nvlink_rates: dict[str, float] = {}
 
     def observe(self, state: NodeState) -> None:
         self._dcgm_ids = self._ids(state)
+        self._last_served = self._last_served | self._answering(state)
         for uuid, sample in state.samples.items():
             if sample.fresh.issuperset(_NVLINK_COUNTERS):
                 total = sum(sample.values.get(name, 0) for name in _NVLINK_COUNTERS)
@@ -55,10 +60,11 @@ class DcgmExporter:
         for job in view.jobs:
             for held in job.gpus if job.running else ():
                 holders[held.uuid].append((job, held))
-        served = dict(self._served(state))
-        mapped = self._mapping.jobs(served) if self._mapping else None
+        # A list: another card may have taken a silent one's number.
+        served = [*self._served(state), *self._silent(state)]
+        mapped = self._mapping.jobs(dict(served)) if self._mapping else None
         devices: list[tuple[Labels, Gpu, Gpu]] = []
-        for key, (number, card, parts) in served.items():
+        for key, (number, card, parts) in served:
             own = [holder for part in parts for holder in holders[part.uuid or ""]]
             device = self._device_labels(state, card, parts[0], number) | self._pod_labels(own)
             # Only the mapping folder repeats a series for each job, as its users expect.
@@ -81,20 +87,26 @@ class DcgmExporter:
         ids = {c.uuid: c.index.dcgm for c in state.map if c.uuid and c.index.dcgm is not None}
         return ids or self._dcgm_ids
 
-    def _served(self, state: NodeState) -> Iterator[tuple[str, tuple[int, Gpu, list[Gpu]]]]:
-        """By its file's name in the mapping folder: each device's number, card and parts."""
+    def _answering(self, state: NodeState) -> dict[str, tuple[int, Gpu]]:
         # A scrape may have this state before `observe` does.
         dcgm_ids = self._ids(state)
-        for card in state.map:
-            number = dcgm_ids.get(card.uuid or "") if dcgm_ids else card.index.nvml
-            if card.uuid not in state.samples or number is None:
-                continue
-            # As in dcgm-exporter, a card with slices is served as its GPU instances.
-            instances = defaultdict(list)
-            for gpu in card.mig or (card,):
-                instances[gpu.gpu_instance_id].append(gpu)
-            for instance, parts in instances.items():
-                yield f"{number}.{instance}" if card.mig else str(number), (number, card, parts)
+        return {
+            uuid: (number, card)
+            for uuid, card in state.cards.items()
+            if uuid in state.samples
+            and (number := dcgm_ids.get(uuid) if dcgm_ids else card.index.nvml) is not None
+        }
+
+    def _served(self, state: NodeState) -> Iterator[tuple[str, tuple[int, Gpu, list[Gpu]]]]:
+        """By its file's name in the mapping folder: each device's number, card and parts."""
+        for number, card in self._answering(state).values():
+            yield from _devices(number, card)
+
+    def _silent(self, state: NodeState) -> Iterator[tuple[str, tuple[int, Gpu, list[Gpu]]]]:
+        """As `_served`, for the cards that stopped answering after an XID, which may say why."""
+        for uuid, (number, card) in self._last_served.items():
+            if state.xids.get(uuid) and not (uuid in state.samples or state.paused or state.stale):
+                yield from _devices(number, card)
 
     def _device_labels(
         self, state: NodeState, card: Gpu, gpu: Gpu, number: int
@@ -138,7 +150,11 @@ class DcgmExporter:
         uuid = card.uuid or ""
         sample = state.samples.get(gpu.uuid or "")
         own = sample.values if sample else {}
-        if (field := counters.READINGS.get(name)) and field.dcgm:
+        if name in (counters.LAST_XID, counters.XID_COUNT):
+            yield from _xid_values(name, state, gpu, now)
+        elif uuid not in state.samples:
+            return
+        elif (field := counters.READINGS.get(name)) and field.dcgm:
             values = own if field.per_slice else state.samples[uuid].values
             if (value := values.get(field.name)) is not None:
                 value /= field.dcgm.scale
@@ -147,18 +163,35 @@ class DcgmExporter:
             yield {}, _memory_share(own)
         elif name == counters.NVLINK_RATE and _NVLINK_COUNTERS[0] in state.samples[uuid].values:
             yield {}, self._nvlink_rates.get(uuid)
-        elif name == counters.LAST_XID and uuid in state.xids:
-            code = state.last_xids.get(uuid, 0)
-            text = describe_xid(code).meaning if code else "No Error"
-            yield {"err_code": code, "err_msg": text}, code
-        elif name == counters.XID_COUNT and uuid in state.xids:
-            window = {"window_size_in_ms": XID_WINDOW_SECONDS * 1_000}
-            counts = [
-                ({**window, "xid": code}, count)
-                for code, record in state.xids[uuid].items()
-                if (count := sum(now - time < XID_WINDOW_SECONDS for time in record.recent))
-            ]
-            yield from counts or [(window, 0)]
+
+
+def _devices(number: int, card: Gpu) -> Iterator[tuple[str, tuple[int, Gpu, list[Gpu]]]]:
+    """As in dcgm-exporter, a card with slices is served as its GPU instances."""
+    instances = defaultdict(list)
+    for gpu in card.mig or (card,):
+        instances[gpu.gpu_instance_id].append(gpu)
+    for instance, parts in instances.items():
+        yield f"{number}.{instance}" if card.mig else str(number), (number, card, parts)
+
+
+def _xid_values(name: str, state: NodeState, gpu: Gpu, now: float) -> Iterator[tuple[Labels, int]]:
+    if (records := state.xids.get(gpu.parent_uuid or gpu.uuid or "")) is None:
+        return
+    own = {
+        kind: record
+        for kind, record in records.items()
+        if not gpu.parent_uuid or kind.gpu_instance_id in (None, gpu.gpu_instance_id)
+    }
+    if name == counters.LAST_XID:
+        # XID 154 only follows up another, whose code is the one that alerts look for.
+        last = [kind for kind in own if kind.code != RECOVERY_CODE] or list(own)
+        code, text = (last[-1].code, describe_xid(last[-1]).meaning) if last else (0, "No Error")
+        yield {"err_code": code, "err_msg": text}, code
+    else:
+        window = {"window_size_in_ms": XID_WINDOW_SECONDS * 1_000}
+        recent = {k: sum(now - t < XID_WINDOW_SECONDS for t in r.recent) for k, r in own.items()}
+        counts = [({**window, "xid": code}, n) for code, n in by_code(recent).items() if n]
+        yield from counts or [(window, 0)]
 
 
 def _sole_slurm_job(holders: Holders) -> list[str]:
