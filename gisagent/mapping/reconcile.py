@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from gisagent.mapping.slices import slices_of, split_off_slices
 from gisagent.model.bus_id import BusId
 from gisagent.model.gpu_map import Conflict, Gpu, GpuMap, Indices
-from gisagent.model.sighting import GpuState, Sighting, SourceStatus, Survey
+from gisagent.model.sighting import IDENTITY, GpuState, Sighting, SourceStatus, Survey
 
 # Most trusted first. DCGM comes late because its engine may be stale, or on another machine.
 _TRUST = ("nvml", "nvidia_smi", "cuda", "minor", "dcgm", "earlier")
@@ -147,4 +148,9 @@ def _gpu(row: Row, nvml: SourceStatus, conflicts: list[Conflict]) -> Gpu:
         reason,
         next((s.memory_total_bytes for s in row.values() if s.memory_total_bytes), None),
         any(s.mig_enabled for s in row.values()),
+        **{key: _first_known(row, key) for key in IDENTITY},
     )
+
+
+def _first_known(row: Row, key: str) -> Any:
+    return next((value for s in row.values() if (value := getattr(s, key)) is not None), None)

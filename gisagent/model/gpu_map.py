@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, overload
 
 from gisagent.model.bus_id import BusId
-from gisagent.model.sighting import BROKEN, GpuState, SourceStatus
+from gisagent.model.sighting import BROKEN, IDENTITY, GpuState, SourceStatus
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,22 @@ class Gpu:
     parent_uuid: str | None = None
     gpu_instance_id: int | None = None
     compute_instance_id: int | None = None
+    # These four are a card's only.
+    serial: str | None = None
+    part_number: str | None = None
+    vbios: str | None = None
+    # Its slot on a board of several GPUs, such as an HGX.
+    module_id: int | None = None
 
     @property
     def profile(self) -> str | None:
         """A slice's shape, such as ``1g.10gb``."""
         _, found, profile = (self.name or "").rpartition("MIG ")
         return profile if found and self.parent_uuid else None
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in IDENTITY}
 
     def to_json(self) -> dict[str, Any]:
         common = {
@@ -59,7 +69,7 @@ class Gpu:
         }
         if self.parent_uuid is None:
             slices = [part.to_json() for part in self.mig]
-            return {**common, "mig_enabled": self.mig_enabled, "mig": slices}
+            return {**common, **self.identity, "mig_enabled": self.mig_enabled, "mig": slices}
         return {
             **common,
             "parent_uuid": self.parent_uuid,

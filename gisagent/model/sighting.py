@@ -1,5 +1,6 @@
 """One source's list of the node's GPUs, before the sources are joined."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +10,14 @@ from gisagent.model.bus_id import BusId
 Source = Literal["nvml", "dcgm", "nvidia_smi", "cuda", "minor", "earlier"]
 GpuState = Literal["ok", "lost", "unresponsive", "hidden"]
 BROKEN = ("lost", "unresponsive")
+# What a technician or a vendor knows a card by: attributes of both `Sighting` and `Gpu`.
+IDENTITY = ("serial", "part_number", "vbios", "module_id")
+
+
+def prefixed_uuid(uuid: str) -> str:
+    """A UUID as every source gives it. On a Jetson, NVML leaves out the prefix."""
+    bare = re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", uuid, re.IGNORECASE)
+    return f"GPU-{uuid}" if bare else uuid
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,11 @@ class Sighting:
     # Set for a MIG slice, whose bus ID is its card's.
     gpu_instance_id: int | None = None
     compute_instance_id: int | None = None
+    serial: str | None = None
+    part_number: str | None = None
+    vbios: str | None = None
+    # Its slot on a board of several GPUs, such as an HGX.
+    module_id: int | None = None
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ def _card(gpu: Gpu, sample: Sample | None, **numbers: int) -> dict[str, Any]:
         "uuid": _random_uuid("GPU"),
         "bus_id": str(gpu.bus_id),
         **numbers,
+        **{k: v for k, v in gpu.identity.items() if k != "serial" and v is not None},
         "gpm": bool(sample and sample.sources.get("sm_activity_ratio") == "nvml"),
         "readings": {
             name: int(value) if value.is_integer() else value

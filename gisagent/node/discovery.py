@@ -79,7 +79,9 @@ class Discovery:
         )
         for gpu in gpu_map:
             if gpu.uuid and gpu.index.nvml is not None:
-                self._earlier[gpu.uuid] = Sighting("earlier", None, gpu.bus_id, gpu.uuid, gpu.name)
+                self._earlier[gpu.uuid] = Sighting(
+                    "earlier", None, gpu.bus_id, gpu.uuid, gpu.name, **gpu.identity
+                )
         if settings.slurm_numbering or "SLURM_JOB_ID" in os.environ:
             job = job_gpu_indices(os.environ)
             return with_slurm_indices(gpu_map, settings.slurm_numbering, job)

@@ -41,7 +41,7 @@ _NODE_KEYS = (
 )
 _CARD_KEYS = (
     *("model", "name", "uuid", "bus_id", "minor", "dcgm_id", "cuda_rank", "gpm"),
-    *("readings", "slices"),
+    *("readings", "slices", "serial", "part_number", "vbios", "module_id", "integrated"),
 )
 _SLICE_KEYS = ("profile", "uuid", "gpu_instance_id", "compute_instance_id", "memory_bytes")
 _NEEDS = {
@@ -148,6 +148,9 @@ def _card(item: object, position: int, shared: Mapping[str, float | None], seed:
     }
     bus_id = _get(row, "bus_id", _bus_id, BusId.of(0, position + 1, 0))
     uuid = _get(row, "uuid", _uuid("GPU"), made_up_uuid("GPU", f"{seed}/{bus_id}"))
+    part_number = _get(row, "part_number", _label, base.get("part_number"))
+    # Boards that have a part number have a serial too.
+    serial = f"165{int(uuid[-12:], 16) % 10**10:010}" if part_number else None
     return Card(
         uuid,
         bus_id,
@@ -158,6 +161,11 @@ def _card(item: object, position: int, shared: Mapping[str, float | None], seed:
         {name: value for name, value in readings.items() if value is not None},
         parse_slices(row.get("slices"), uuid),
         _get(row, "gpm", parsers.boolean, "gpm" in base),
+        _get(row, "serial", _label, serial),
+        part_number,
+        _get(row, "vbios", _label, base.get("vbios")),
+        _get(row, "module_id", parsers.count, position + 1 if "sxm" in base else None),
+        _get(row, "integrated", parsers.boolean, False),
     )
 
 
@@ -255,6 +263,10 @@ def _scalar(text: str) -> object:
     except ValueError:
         return text
     return text if not math.isfinite(number) else int(number) if number.is_integer() else number
+
+
+def _label(text: str) -> str:
+    return text[:80]
 
 
 def _version(text: str) -> str:

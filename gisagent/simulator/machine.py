@@ -57,7 +57,8 @@ class SimulatedMachine(Machine):
                 )
             else:
                 name = card.name.encode(errors="surrogateescape").decode(errors="replace")
-                lines.append(f"{index}, {card.uuid}, {bus.zfill(16)}, {name}")
+                address = "[N/A]" if card.integrated else bus.zfill(16)
+                lines.append(f"{index}, {card.nvml_uuid}, {address}, {name}")
         return (0, "\n".join(lines) + "\n") if lines else (6, "No devices were found\n")
 
     def read(self, path: str) -> bytes:
@@ -125,7 +126,7 @@ class SimulatedMachine(Machine):
         if self.simulation.faults("no_driver"):
             return {}
         version = self.simulation.spec.driver_version
-        cards = self.simulation.present_cards()
+        cards = [card for card in self.simulation.present_cards() if not card.integrated]
         return {
             f"{_DRIVER}/version": f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {version}  \n",
             **{f"{_DRIVER}/gpus/{c.bus_id}/information": _information(c) for c in cards},

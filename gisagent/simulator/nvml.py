@@ -46,6 +46,8 @@ class SimulatedNvml:
             raise AttributeError(symbol)
         if stem in tables.SCALARS:
             method: Any = lambda *arguments: self._scalar(stem, *arguments)  # noqa: E731
+        elif stem in tables.IDENTITY:
+            method = lambda *arguments: self._identity(stem, *arguments)  # noqa: E731
         elif stem in tables.STRUCTS:
             method = lambda *arguments: self._struct(stem, *arguments)  # noqa: E731
         elif "RunningProcesses" in stem:
@@ -113,6 +115,12 @@ class SimulatedNvml:
             wrapped = round(values.get(name, 0)) % 256 ** struct.calcsize(form)
             struct.pack_into(form.upper(), out, offset, wrapped)
 
+    def _identity(self, stem: str, handle: Any, out: Any, size: Any = None) -> None:
+        value = getattr(self._device(handle)[0], tables.IDENTITY[stem])
+        if value is None:
+            raise _NvmlError(UNSUPPORTED)
+        out.value = value if size is None else value.encode(errors="replace")[: len(out) - 1]
+
     def _DeviceValidateInforom(self, handle: Any) -> None:
         if self._reading(handle, "inforom_corrupt"):
             raise _NvmlError(CORRUPTED_INFOROM)
@@ -144,7 +152,7 @@ class SimulatedNvml:
 
     def _UUID(self, handle: Any, out: Any, size: Any) -> None:
         card, part = self._device(handle)
-        out.value = (part or card).uuid.encode()
+        out.value = (part.uuid if part else card.nvml_uuid).encode()
 
     def _Name(self, handle: Any, out: Any, size: Any) -> None:
         card, part = self._device(handle)
@@ -152,7 +160,10 @@ class SimulatedNvml:
         out.value = name.encode(errors="surrogateescape")[: len(out) - 1]
 
     def _PciInfo(self, handle: Any, out: Any) -> None:
-        bus_id = self._device(handle)[0].bus_id
+        card = self._device(handle)[0]
+        if card.integrated:
+            raise _NvmlError(UNSUPPORTED)
+        bus_id = card.bus_id
         out.domain, out.bus, out.device, _ = bus_id.numbers
         out.busId = bus_id.upper().zfill(16).encode()
 

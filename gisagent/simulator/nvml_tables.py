@@ -34,6 +34,14 @@ SCALARS: dict[str, tuple[str | dict[int, str], float]] = {
     "PcieThroughput": ({0: "pcie_tx_bytes_per_second", 1: "pcie_rx_bytes_per_second"}, 2**-10),
 }
 
+# Function -> the attribute of the card that it gives.
+IDENTITY = {
+    "Serial": "serial",
+    "BoardPartNumber": "part_number",
+    "VbiosVersion": "vbios",
+    "ModuleId": "module_id",
+}
+
 FIELD_VALUES: dict[int, tuple[str, float]] = {
     3: ("correctable_ecc_errors", 1),
     4: ("uncorrectable_ecc_errors", 1),
@@ -117,6 +125,7 @@ _FIRST_DRIVER = {
     "MPSCompute": 470,
     "MemoryInfo_v2": 510,
     "Gpm": 520,
+    "ModuleId": 525,
     "GpuFabricInfo": 525,
     "GpuFabricInfoV": 550,
     "SramEccErrorStatus": 550,

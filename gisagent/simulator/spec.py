@@ -37,6 +37,16 @@ class Card:
     readings: Mapping[str, float]
     slices: tuple[Slice, ...] = ()
     gpm: bool = False
+    serial: str | None = None
+    part_number: str | None = None
+    vbios: str | None = None
+    module_id: int | None = None
+    # As on a Jetson: only CUDA gives it a PCI address, and NVML's UUID has no prefix.
+    integrated: bool = False
+
+    @property
+    def nvml_uuid(self) -> str:
+        return self.uuid.removeprefix("GPU-") if self.integrated else self.uuid
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 
 from gisagent.model.bus_id import BusId
-from gisagent.model.sighting import Sighting, SourceStatus, Survey
+from gisagent.model.sighting import Sighting, SourceStatus, Survey, prefixed_uuid
 from gisagent.sources.machine import Machine
 
 _QUERY = ("--query-gpu=index,uuid,pci.bus_id,name", "--format=csv,noheader")
@@ -42,6 +42,7 @@ def _sighting(line: str) -> Sighting | None:
     if row is None:
         return None
     # An unreadable value is printed in brackets, such as "[Unknown Error]".
-    uuid = row[2].strip() if row[2].startswith("GPU-") else None
+    text = prefixed_uuid(row[2].strip())
+    uuid = text if text.startswith("GPU-") else None
     name = None if row[4].startswith("[") else row[4]
     return Sighting("nvidia_smi", int(row[1]), BusId.parse(row[3]), uuid, name)

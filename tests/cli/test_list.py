@@ -194,7 +194,7 @@ def test_a_card_that_the_system_denies_us_is_not_called_lost(code):
         def nvmlDeviceGetHandleByIndex(self, index):
             raise pynvml.NVMLError(code)
 
-    assert identify(Denying(), 0) == []
+    assert identify(Denying(), 0, {}) == []
 
 
 def test_a_named_engine_that_does_not_answer_is_an_error(node):

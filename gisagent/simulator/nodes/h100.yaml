@@ -2,4 +2,4 @@
 format_version: 1
 driver_version: "580.178.04"
 cards:
-  - {model: h100, bus_id: "0000:00:06.0"}
+  - {model: h100, bus_id: "0000:00:06.0", module_id: 3}

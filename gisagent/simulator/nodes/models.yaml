@@ -22,6 +22,9 @@ common:
 models:
   h200:
     name: NVIDIA H200
+    part_number: 692-2G520-0282-001
+    vbios: 96.00.A5.00.1A
+    sxm: true
     gpm: true
     readings:
       power_watts: 78.951
@@ -48,6 +51,9 @@ models:
       pcie_link_max_generation: 5
   h100:
     name: NVIDIA H100 80GB HBM3
+    part_number: 692-2G520-0200-000
+    vbios: 96.00.DA.00.0C
+    sxm: true
     gpm: true
     readings:
       power_watts: 130.361
@@ -89,6 +95,9 @@ models:
       pcie_link_max_generation: 5
   b200:
     name: NVIDIA B200
+    part_number: 692-2G525-0220-000
+    vbios: 97.00.9A.00.0F
+    sxm: true
     gpm: true
     readings:
       power_watts: 142.5
@@ -150,6 +159,8 @@ models:
       symbol_nvlink_bit_error_ratio: 0
   v100:
     name: Tesla V100-SXM2-32GB
+    part_number: 900-2G503-0010-000
+    vbios: 88.00.80.00.01
     readings:
       power_watts: 42.5
       power_limit_watts: 300
@@ -182,6 +193,7 @@ models:
       recovery_nvlink_errors: 0
   rtx4090:
     name: NVIDIA GeForce RTX 4090
+    vbios: 95.02.3C.00.40
     readings:
       power_watts: 21.4
       power_limit_watts: 450

@@ -13,7 +13,7 @@ from gisagent.sources.minors import survey_minors
 from gisagent.sources.nvml import binding
 from gisagent.sources.nvml.card import CardSampler
 from gisagent.sources.nvml.events import XidEvents
-from gisagent.sources.nvml.identity import identify
+from gisagent.sources.nvml.identity import Identities, identify
 from gisagent.sources.nvml.processes import ProcessLists
 from gisagent.sources.nvml.readings import CardLostError, Reader
 from gisagent.util.errors import UnavailableError
@@ -30,6 +30,7 @@ class Collector:
         self._cards: dict[str, CardSampler] = {}
         self._events: dict[str, XidEvents] = {}
         self._sightings: dict[int, list[Sighting]] = {}
+        self._identities: Identities = {}
         self._identifying: set[int] = set()
         self._progress = threading.Condition()
         self._failure: Exception | None = None
@@ -92,7 +93,7 @@ class Collector:
 
     def _identify(self, index: int) -> None:
         try:
-            found = identify(self._nvml, index)
+            found = identify(self._nvml, index, self._identities)
         except Exception as error:
             # A pynvml error, not a card fault: fail the survey, and mark no card as hung.
             found, self._failure = [], error
