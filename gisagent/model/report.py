@@ -178,6 +178,10 @@ class GpuReport(Figures, Placement):
     verdict: Verdict | None = None
     stress: StressResult | None = None
     bench: BenchResult | None = None
+    # Of a stress run or a benchmark: what was tested. A slice has its card's.
+    serial: str | None = None
+    vbios: str | None = None
+    driver_version: str | None = None
     series: Series | None = field(default=None, compare=False, repr=False)
 
 

@@ -82,6 +82,9 @@ def combine(recordings: Sequence[GpuReport]) -> GpuReport:
         verdict=Verdict.worst(verdicts) if verdicts else None,
         stress=run.stress,
         bench=run.bench,
+        serial=run.serial,
+        vbios=run.vbios,
+        driver_version=run.driver_version,
         series=_series(gpus),
     )
     return _with_share(_with_figures(gpu, gpus), gpus, new)

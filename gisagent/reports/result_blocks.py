@@ -54,6 +54,12 @@ def result_tables(report: Report) -> Iterator[Block]:
     rest = len(named) - MAX_ROWS
     caption = f"And {rest:,} more: --format csv has them all." if rest > 0 else ""
     named = named[:MAX_ROWS]
+    if any(gpu.serial or gpu.vbios or gpu.driver_version for _, gpu in named):
+        rows = [
+            [label, *(cell or UNKNOWN for cell in (gpu.serial, gpu.vbios, gpu.driver_version))]
+            for label, gpu in named
+        ]
+        yield Table("Tested", ["GPU", "Serial", "VBIOS", "Driver"], rows, 4)
     if report.job.kind == "stress" and named:
         header = ["GPU", "Verdict", "Type", "Rate", "Power", "Of limit", "Peak temp", "Memory temp"]
         header.append("Held")

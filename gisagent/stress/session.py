@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from gisagent.health.history.events import Identity
 from gisagent.health.history.results import keep_results
 from gisagent.health.history.store import HistoryStore
 from gisagent.jobs.identity import identify
@@ -20,7 +21,7 @@ from gisagent.jobs.selection import choose
 from gisagent.mapping.select import require_driver
 from gisagent.mapping.selector import Selector
 from gisagent.model.gpu_map import Gpu
-from gisagent.model.report import Report
+from gisagent.model.report import GpuReport, Report
 from gisagent.model.report_results import Verdict
 from gisagent.model.snapshot import Snapshot
 from gisagent.node import control
@@ -114,9 +115,12 @@ class Session:
 
     def conclude(self, outcomes: Sequence[verdict.Outcome]) -> Report:
         """Judge the run and write its record. This waits for no worker."""
-        return self.recorder.stop(
-            signal=self.signal, judge=lambda report: verdict.judge(report, outcomes, self.settings)
-        )
+
+        def judge(report: Report) -> Report:
+            identified = replace(report, gpus=tuple(map(self._identified, report.gpus)))
+            return verdict.judge(identified, outcomes, self.settings)
+
+        return self.recorder.stop(signal=self.signal, judge=judge)
 
     def publish(self, op: str, gpus: object) -> object:
         """Tell a running daemon, and return its reply. Trouble with it is said once."""
@@ -143,6 +147,14 @@ class Session:
         entries = {uuid: {"time": time.time(), **entry} for uuid, entry in gpus.items()}
         with contextlib.closing(HistoryStore(self.settings, self._warn)) as store:
             keep_results(store, self.first.map, op, entries)
+
+    def _identified(self, gpu: GpuReport) -> GpuReport:
+        """By the map from before the load, because a card that fails may tell nothing after it."""
+        card = self.first.map.find(gpu.parent_uuid or gpu.uuid or "")
+        known = Identity.of(card, self.first.map) if card else Identity()
+        return replace(
+            gpu, serial=known.serial, vbios=known.vbios, driver_version=known.driver_version
+        )
 
     def _await_release(self) -> None:
         """So that whatever runs next finds the cards idle. A sick card may never let go."""

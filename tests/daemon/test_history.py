@@ -104,6 +104,26 @@ def test_an_unwritable_history_costs_the_daemon_one_warning(node, serve):
 
 
 @pytest.mark.slow
+def test_a_new_driver_vbios_and_slot_are_events_after_a_restart(simulate, serve):
+    card = {"model": "h200", "uuid": UUID, "serial": "1650", "part_number": "2335"}
+    for driver, vbios, slot in (("570.86.15", "96.00.01", 1), ("580.65.06", "96.00.02", 2)):
+        placed = {**card, "vbios": vbios, "module_id": slot, "bus_id": f"0000:0{slot}:00.0"}
+        path = load_settings().state_dir.parent / "moved.json"
+        description = {"format_version": 1, "driver_version": driver, "cards": [placed]}
+        path.write_text(json.dumps(description))
+        node = simulate(path)
+        serve().stop()
+    (shown,) = node.json("history", "--state-dir", node.settings.state_dir)["gpus"]
+    assert (shown["serial"], shown["part_number"], shown["vbios"]) == ("1650", "2335", "96.00.02")
+    assert [event["message"] for event in shown["events"][1:]] == [
+        "bus ID changed from 0000:01:00.0 to 0000:02:00.0",
+        "module changed from 1 to 2",
+        "driver changed from 570.86.15 to 580.65.06",
+        "VBIOS changed from 96.00.01 to 96.00.02",
+    ]
+
+
+@pytest.mark.slow
 def test_a_slices_result_goes_to_its_card(simulate, serve):
     node = simulate("mig")
     serve()

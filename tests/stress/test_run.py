@@ -65,6 +65,16 @@ def test_the_dcgm_group_holds_just_the_selected_card_and_goes_after_sigterm(node
     assert report["gpus"][0]["dcgm"] is not None
 
 
+def test_the_report_names_the_serial_the_vbios_and_the_driver(simulate, quick_workers):
+    card = {"model": "h200", "serial": "1650123", "vbios": "96.00.01"}
+    node = simulate({"driver_version": "570.86.15", "cards": [card]})
+    printed = node.run("run-stress", "--duration", "1", "--output", "out").stdout
+    (gpu,) = node.json("report", "out")["jobs"][0]["gpus"]
+    tested = [gpu["serial"], gpu["vbios"], gpu["driver_version"]]
+    assert tested == ["1650123", "96.00.01", "570.86.15"]
+    assert tested in [line.split()[-3:] for line in printed.splitlines()]
+
+
 def test_without_dcgm_it_warns_once_and_records_through_nvml(simulate, quick_workers):
     status, report, said = stress(simulate(ONE), "--dcgm-group")
     assert (status, report["gpus"][0]["recorders"]) == (0, ["nvml"])

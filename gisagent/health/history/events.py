@@ -69,6 +69,7 @@ class Identity:
         nvml = gpu_map.sources.get("nvml")
         return cls(
             name=card.name,
+            **card.identity,
             driver_version=nvml.version if nvml and nvml.state == "up" else None,
             host=gpu_map.host,
             bus_id=str(card.bus_id) if card.bus_id else None,
