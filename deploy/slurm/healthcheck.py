@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Slurm HealthCheckProgram: drains a node whose GPUs are lost, hung, missing or failing.
+"""Slurm HealthCheckProgram: drains a node for a failure in `gisagent health`, or a missing GPU.
 
     HealthCheckProgram=/etc/slurm/gisagent/healthcheck.py
     HealthCheckInterval=300
@@ -16,7 +16,6 @@ import socket
 import subprocess
 import sys
 import syslog
-import tempfile
 import time
 
 # Slurm allows 60 s in all. gisagent takes 35 s to call a silent driver hung.
@@ -48,32 +47,15 @@ def gisagent(*arguments):
 
 def faults(expected):
     """What is wrong with this node, which should have ``expected`` GPUs or MIG slices."""
-    listed = gisagent("list", "--json", "--no-cache", "--dcgm-host", "off")
-    if listed.returncode == 3:
-        return ["no GPU answers: " + " ".join(listed.stderr.split())]
-    if listed.returncode:
-        raise OSError(f"gisagent list ended with status {listed.returncode}: {listed.stderr}")
-    cards = json.loads(listed.stdout)["gpus"]
-    found = [f"GPU {card['bus_id']} is {card['state']}" for card in cards if card["state"] != "ok"]
-    present = sum(len(card["mig"]) or 1 for card in cards)
-    if present < expected:
-        found.append(f"{present} of {expected} GPUs are present")
-    return found or failures([card["uuid"] for card in cards])
-
-
-def failures(uuids):
-    """A moment's recording holds each card's health."""
-    with tempfile.TemporaryDirectory() as folder:
-        options = ["--dcgm-host", "off", "--uuid", ",".join(uuids), "--output", folder]
-        gisagent("job", "run", *options, "--", "true")
-        report = json.loads(gisagent("report", "--json", folder).stdout)
-    return [
-        f"GPU {card['bus_id']}: {problem['message']}"
-        for job in report["jobs"]
-        for card in job["gpus"]
-        for problem in card["health"]["problems"]
-        if problem["severity"] == "failure"
-    ]
+    done = gisagent("health", "--json", "--dcgm-host", "off")
+    if not done.stdout:
+        raise OSError(f"gisagent health ended with status {done.returncode}: {done.stderr}")
+    report = json.loads(done.stdout)
+    found = [p["message"] for p in report["health"]["problems"] if p["severity"] == "failure"]
+    if not report["gpus"]:
+        return [f"no GPU answers: {report['reason']}", *found]
+    present = sum(card["mig_slices"] or 1 for card in report["gpus"])
+    return found if present >= expected else [f"{present} of {expected} GPUs are present", *found]
 
 
 def main():

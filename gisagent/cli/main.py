@@ -27,6 +27,7 @@ COMMANDS = {
     "serve": "serve:command",
     "pause": "pause:pause",
     "resume": "pause:resume",
+    "health": "health:command",
     "doctor": "doctor:command",
     "capture": "capture:command",
 }

@@ -8,6 +8,7 @@ from typing import Any
 
 from gisagent import __version__
 from gisagent.daemon import published
+from gisagent.daemon.health import DaemonHealth
 from gisagent.daemon.history import HistoryWriter
 from gisagent.daemon.log import Log, describe_fault
 from gisagent.daemon.metrics.collectors import COLLECTORS
@@ -18,10 +19,10 @@ from gisagent.daemon.privacy import nameless_view
 from gisagent.daemon.privileges import find_privileges
 from gisagent.daemon.state import NodeState
 from gisagent.daemon.state_builder import StateBuilder
+from gisagent.health.watched_node import WatchedNode
 from gisagent.model.gpu_map import sick_cards
 from gisagent.model.snapshot import Snapshot
 from gisagent.node.control import Peer
-from gisagent.node.node import Node
 from gisagent.tracking.tracker import JobTracker
 from gisagent.util.errors import UnavailableError, UsageError
 from gisagent.util.text import quoted
@@ -30,19 +31,22 @@ from gisagent.util.text import quoted
 class Agent:
     """Only the loop calls `take_round` and `operate`, and only they touch the driver."""
 
-    def __init__(self, node: Node, log: Log, dcgm_exporter: DcgmExporter | None = None) -> None:
+    def __init__(
+        self, node: WatchedNode, log: Log, dcgm_exporter: DcgmExporter | None = None
+    ) -> None:
         settings = self.settings = node.settings
         self._node, self._log = node, log
         self._publishers = published.find_group(settings.publish_group)
         self.dcgm_exporter = dcgm_exporter
         self.published = published.Published(settings.state_folder / "published.json", log)
         self.history = HistoryWriter(settings, log)
+        self.health = DaemonHealth(node, self.history, log)
         self.privileges = find_privileges(node)
         self.jobs = JobTracker(settings, node, partial(log, "warning"), self._observe)
         self.url: str | None = None
         # Goes up whenever a scrape could come out differently.
         self.revision = 0
-        self._state_builder = StateBuilder(settings, node.fields, log)
+        self._state_builder = StateBuilder(settings, node.fields, self.health.monitor, log)
         self._started = time.time()
         self._rounds = self._failures = 0
         self._last_errors: dict[str, str] = {}
@@ -78,6 +82,14 @@ class Agent:
             if op == "history":
                 # Anyone may ask: it names no user and no job.
                 return self.history.store.read()
+            if op == "health":
+                return self.health.report(self.state, arguments.get("expected"))
+            if op == "health_clear":
+                self._require_publisher(peer, "clear problems")
+                self.health.clear(self.state.map, arguments.get("uuids"), peer.uid)
+                self.take_round(everything=True)
+                self.health.save()
+                return None
             if op in ("pause", "resume"):
                 return self._set_paused(op == "pause", peer)
             if op == "status":
@@ -119,20 +131,26 @@ class Agent:
     def _observe(self, snapshot: Snapshot) -> None:
         self._state_builder.observe(snapshot)
         self.history.observe(self._state_builder.state, snapshot.time)
+        self.health.save()
         self._rounds += 1
         if self.dcgm_exporter:
             self.dcgm_exporter.observe(self._state_builder.state)
 
-    def _publish(self, op: str, gpus: object, peer: Peer) -> dict[str, bool] | None:
+    def _require_publisher(self, peer: Peer, to: str) -> None:
         if not published.may_publish(peer, self._publishers):
             raise UnavailableError(
-                f"uid {peer.uid} may not publish results: only root, the daemon's user and its "
+                f"uid {peer.uid} may not {to}: only root, the daemon's user and its "
                 "--publish-group may."
             )
+
+    def _publish(self, op: str, gpus: object, peer: Peer) -> dict[str, bool] | None:
+        self._require_publisher(peer, "publish results")
         self.published.accept(op, gpus, {gpu.uuid for gpu in self.state.map.devices() if gpu.uuid})
         if op == "stress_progress":
             return None
         self.history.add_results(op, gpus, self.state.map)
+        if op == "stress_result":
+            self.health.add_verdicts(self.state.map, published.checked(op, gpus))
         return {"in_history": True}
 
     def _set_paused(self, paused: bool, peer: Peer) -> dict[str, object]:
@@ -145,6 +163,7 @@ class Agent:
             self._state_builder.pause()
             self.jobs.paused = True
         elif changed:
+            self.health.monitor.reset_done()
             self._state_builder.resume()
             self.jobs.paused = False
             self.take_round(everything=True)

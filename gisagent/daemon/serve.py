@@ -21,8 +21,8 @@ from gisagent.daemon.loop import Loop
 from gisagent.daemon.metrics.dcgm_exporter.metrics import DcgmExporter
 from gisagent.daemon.metrics.textfile import Textfile
 from gisagent.daemon.systemd import Systemd
+from gisagent.health.watched_node import WatchedNode
 from gisagent.node.control import listening_path
-from gisagent.node.node import Node
 from gisagent.settings import Settings
 from gisagent.util import installation
 from gisagent.util.errors import UnavailableError
@@ -50,13 +50,14 @@ def serve(settings: Settings, log: Log) -> None:
     elif settings.hpc_job_mapping_dir or settings.no_hostname or settings.use_old_namespace:
         log("warning", "dcgm-exporter's flags have no effect without --dcgm-exporter-metrics.")
     with ExitStack() as stack:
-        node = stack.enter_context(Node(settings, embed_dcgm=settings.dcgm_group))
+        node = stack.enter_context(WatchedNode(settings, embed_dcgm=settings.dcgm_group))
         # The sockets come first: a second daemon must fail before it touches the first's files.
         listener = stack.enter_context(address.listen(*where))
         control = _control_socket(settings, stack, log)
         _lock_state_folder(settings, stack)
         agent = Agent(node, log, drop_in)
         stack.callback(agent.published.close)
+        stack.callback(agent.health.close)
         stack.callback(agent.history.store.close)
         stack.callback(agent.jobs.close)
         textfile = None

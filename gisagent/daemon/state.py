@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from gisagent.model.gpu_map import Gpu, GpuMap
-from gisagent.model.health import Health
+from gisagent.model.health import Health, Problem
 from gisagent.model.snapshot import Sample, Snapshot
 from gisagent.model.xid import XidKind, new_xids
 from gisagent.node.nvml import CollectorFault
@@ -57,6 +57,8 @@ class NodeState:
     # When each card last gave a sample.
     answered: Mapping[str, float] = field(default_factory=dict)
     health: Mapping[str, Health] = field(default_factory=dict)
+    # Those that belong to no card in the map, such as one that has gone.
+    node_problems: tuple[Problem, ...] = ()
     # By card, with the latest kind last. No key where XIDs cannot be seen.
     xids: Mapping[str, XidRecords] = field(default_factory=dict)
     sxids: Mapping[XidKind, int] = field(default_factory=dict)

@@ -1,24 +1,20 @@
 """Turns snapshots into the daemon's state, and logs what changed."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 from gisagent.daemon.log import Level, Log
 from gisagent.daemon.metrics.peaks import Peaks
 from gisagent.daemon.state import UNKNOWN, NodeState, fresh_seconds, with_new_xids
-from gisagent.health.rules import assess
+from gisagent.health.monitor import HealthMonitor
 from gisagent.health.xids import describe_xid
 from gisagent.model.field import Fields
 from gisagent.model.gpu_map import Gpu, GpuMap
-from gisagent.model.health import Health
+from gisagent.model.health import Health, Problem, health_of
 from gisagent.model.snapshot import Sample, Snapshot
 from gisagent.model.xid import XidKind, new_xids
 from gisagent.node.nvml import CollectorFault
 from gisagent.settings import Settings
 
-# How long an error counts against a card's health, unless the card is reset first.
-ERROR_MEMORY_SECONDS = 86_400
-_ERROR_COUNTERS = ("uncorrectable_ecc_errors", "recovery_nvlink_errors")
 _READABLE = ("ok", "hidden")
 
 
@@ -28,8 +24,10 @@ class StateBuilder:
     Any thread may read ``state`` and ``peaks``.
     """
 
-    def __init__(self, settings: Settings, fields: Fields, log: Log) -> None:
-        self._log = log
+    def __init__(
+        self, settings: Settings, fields: Fields, monitor: HealthMonitor, log: Log
+    ) -> None:
+        self._monitor, self._log = monitor, log
         self._fresh_seconds = fresh_seconds(settings.interval)
         named = {"dcgm"} if settings.dcgm_host not in ("auto", "off") else set()
         self.state = NodeState(
@@ -37,9 +35,6 @@ class StateBuilder:
             expected_sources=frozenset({"nvml", *named}),
         )
         self.peaks = Peaks(fields)
-        self._counts: dict[tuple[str, str], float] = {}
-        # By card: when each counter last grew, and when each XID code last came.
-        self._errors: defaultdict[str, dict[str | XidKind, float]] = defaultdict(dict)
         self._xids: dict[str, dict[XidKind, int]] = {}
 
     def observe(self, snapshot: Snapshot) -> None:
@@ -60,29 +55,25 @@ class StateBuilder:
         answers = {uuid: snapshot.samples[uuid] for uuid in cards if uuid in snapshot.samples}
         self.peaks.add(answers, snapshot.monotonic)
         for uuid, card in cards.items():
-            for kind in self._new_xids(uuid, card, snapshot):
-                self._errors[uuid].pop(kind, None)
-                self._errors[uuid][kind] = snapshot.monotonic
+            self._log_xids(uuid, card, snapshot)
         self.state = NodeState(
             snapshot.map,
             snapshot.monotonic,
             samples=samples,
             answered={**before.answered, **{uuid: s.monotonic for uuid, s in answers.items()}},
             health={
-                uuid: self._health(uuid, card, samples.get(uuid), snapshot.monotonic)
-                for uuid, card in cards.items()
+                uuid: self._health(uuid, card, uuid in samples) for uuid, card in cards.items()
             },
             xids=with_new_xids(before.xids, snapshot),
             sxids=snapshot.sxids,
+            node_problems=self._node_problems(),
             errors=dict(snapshot.errors),
             mapping_changes=before.mapping_changes,
             expected_sources=before.expected_sources,
         )
 
     def pause(self) -> None:
-        """A pause is for a reset, after which a card is judged afresh."""
         self.state = replace(self.state, paused=True, samples={})
-        self._errors.clear()
 
     def resume(self) -> None:
         self.state = replace(self.state, paused=False)
@@ -104,8 +95,6 @@ class StateBuilder:
                 level = "info" if card.state == "ok" else "warning"
                 reason = f": {card.reason}" if card.reason else ""
                 self._log(level, f"{card.uuid or card.bus_id} is {card.state}{reason}")
-            if states.get(card.bus_id or card.uuid) == "lost" and card.state == "ok":
-                self._errors.pop(card.uuid or "", None)
         for conflict in set(gpu_map.conflicts) - set(before.map.conflicts):
             self._log("warning", f"the sources disagree: {conflict.message}")
         if not gpu_map and before.monotonic is None:
@@ -115,28 +104,24 @@ class StateBuilder:
             before, mapping_changes=before.mapping_changes + changed, expected_sources=expected
         )
 
-    def _new_xids(self, uuid: str, card: Gpu, snapshot: Snapshot) -> dict[XidKind, int]:
+    def _log_xids(self, uuid: str, card: Gpu, snapshot: Snapshot) -> None:
         earlier, self._xids[uuid] = self._xids.get(uuid, {}), snapshot.xids_of(card)
         new = new_xids(earlier, self._xids[uuid])
         for xid in (describe_xid(kind) for kind in new if not kind.switch):
             self._log("warning", f"{uuid} had XID {xid.code}: {xid.meaning}")
-        return new
 
-    def _health(self, uuid: str, card: Gpu, sample: Sample | None, now: float) -> Health:
-        values = sample.values if sample else {}
-        errors = self._errors[uuid]
-        for name in _ERROR_COUNTERS:
-            if (count := values.get(name)) is not None:
-                earlier, self._counts[uuid, name] = self._counts.get((uuid, name), count), count
-                if count > earlier:
-                    errors[name] = now
-                elif count < earlier:
-                    errors.pop(name, None)
-        recent = [key for key, time in errors.items() if now - time < ERROR_MEMORY_SECONDS]
-        growth = {key: 1.0 for key in recent if isinstance(key, str)}
-        health = assess(card.state, values, growth, [k for k in recent if isinstance(k, XidKind)])
+    def _node_problems(self) -> tuple[Problem, ...]:
+        problems = self._monitor.memory.problems
+        for problem in problems:
+            if problem not in self.state.node_problems:
+                self._log("warning", f"{problem.message}. {problem.next_step}")
+        return problems
+
+    def _health(self, uuid: str, card: Gpu, sampled: bool) -> Health:
+        health = health_of(self._monitor.card_problems(card), known=sampled)
+        logged = {(p.code, p.xid) for p in self.state.health.get(uuid, UNKNOWN).problems}
         for problem in health.problems:
-            if problem not in self.state.health.get(uuid, UNKNOWN).problems:
+            if (problem.code, problem.xid) not in logged:
                 self._log("warning", f"{uuid}: {problem.message}. {problem.next_step}")
         return health
 

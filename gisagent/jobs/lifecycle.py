@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from gisagent.health.watched_node import WatchedNode
 from gisagent.jobs.identity import slurm_job_id
 from gisagent.jobs.plan import Plan
 from gisagent.jobs.selection import job_gpus
@@ -35,7 +36,7 @@ def recording(
     # A cached map holds for one cgroup, so a new Slurm job finds none. Not looking lets the
     # sources be asked side by side.
     settings = replace(plan.settings, no_cache=True) if slurm_job_id() else plan.settings
-    with Node(settings, embed_dcgm=settings.dcgm_group) as node:
+    with WatchedNode(settings, embed_dcgm=settings.dcgm_group) as node:
         # The code of the totals loads while we wait for the driver.
         in_background(importlib.import_module, "gisagent.jobs.recorder")
         gpus = choose(node, plan)

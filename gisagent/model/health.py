@@ -1,5 +1,6 @@
 """A card's health, as a value. The rules are in `gisagent.health`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -37,3 +38,11 @@ class Problem:
 class Health:
     state: Literal["healthy", "warning", "failure", "unknown"]
     problems: tuple[Problem, ...] = ()
+
+
+def health_of(problems: Iterable[Problem], *, known: bool) -> Health:
+    """The worst problem sets the state. ``known``: whether to have none means healthy."""
+    found = tuple(problems)
+    if any(problem.severity == "failure" for problem in found):
+        return Health("failure", found)
+    return Health("warning" if found else "healthy" if known else "unknown", found)

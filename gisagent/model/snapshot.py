@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gisagent.model.gpu_map import Gpu, GpuMap
+from gisagent.model.health import Problem
 from gisagent.model.xid import XidKind
 
 
@@ -67,6 +68,8 @@ class Snapshot:
     xid_kinds: Mapping[str, Mapping[XidKind, int]] = field(default_factory=dict)
     # The NVSwitches' errors. Their lines name no card.
     sxids: Mapping[XidKind, int] = field(default_factory=dict)
+    # By card: the problems that it shows now. Only a `WatchedNode` gives them.
+    problems: Mapping[str, tuple[Problem, ...]] = field(default_factory=dict)
 
     def xids_of(self, gpu: Gpu) -> dict[XidKind, int]:
         """The XIDs and SXids that are charged to a card or slice, since the node was opened."""

@@ -24,6 +24,8 @@ from gisagent.util.errors import UnavailableError
 from gisagent.util.threads import finishes, in_background
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from gisagent.simulator.simulation import Simulation
 
 ROUND_SECONDS, RELEASE_SECONDS = 2.0, 5.0
@@ -60,7 +62,7 @@ class Node:
         self._found_at = 0.0
         self._in_doubt = self._had_dcgm = False
 
-    def __enter__(self) -> "Node":
+    def __enter__(self) -> "Self":
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -9,7 +9,7 @@ from operator import or_
 from typing import Any, TypeVar
 
 from gisagent.model.gpu_map import Indices
-from gisagent.model.health import Health
+from gisagent.model.health import Health, Problem
 from gisagent.model.report import (
     ERROR_COUNTS,
     RANGES,
@@ -381,7 +381,12 @@ def mean_range(pairs: Iterable[tuple[Range | None, float | None]]) -> Range | No
 
 def worst_health(healths: Sequence[Health]) -> Health:
     states = {health.state for health in healths}
-    problems = tuple(dict.fromkeys(p for health in healths for p in health.problems))
+    earliest: dict[Problem, Problem] = {}
+    for problem in (problem for health in healths for problem in health.problems):
+        undated = replace(problem, since_timestamp_seconds=None)
+        both = (earliest.get(undated, problem), problem)
+        earliest[undated] = min(both, key=lambda p: p.since_timestamp_seconds or math.inf)
+    problems = tuple(earliest.values())
     for state in ("failure", "warning"):
         if state in states:
             return Health(state, problems)

@@ -74,6 +74,13 @@ class SimulatedMachine(Machine):
             raise _missing(path)
         return text.encode(errors="surrogateescape")
 
+    def uptime_seconds(self) -> float | None:
+        """A day, whatever the real machine's, unless the simulation has that file."""
+        return super().uptime_seconds() if "/proc/uptime" in self.simulation.files() else 86_400
+
+    def driver_load(self) -> str | None:
+        return None
+
     def listdir(self, path: str) -> list[str]:
         inside = path.rstrip("/") + "/"
         files = {**self._driver_files(), **self.simulation.files()}

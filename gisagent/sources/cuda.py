@@ -1,5 +1,6 @@
 """Reads the CUDA driver's GPU numbering, which depends on the process and its environment."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,12 @@ def survey_cuda(machine: Machine, variables: Mapping[str, str]) -> Survey:
         return read_answer(machine.ask_cuda(cuda_variables(variables)))
     except (OSError, ValueError) as error:
         return Survey(SourceStatus("down", f"asking the CUDA driver failed: {error}"))
+
+
+def failure_code(status: SourceStatus) -> int | None:
+    """The error with which CUDA did not start, if that is why it is down."""
+    found = re.match(r"CUDA did not start \(error ([0-9]+)\)", status.reason or "")
+    return int(found[1]) if found else None
 
 
 def read_answer(answer: Mapping[str, Any]) -> Survey:

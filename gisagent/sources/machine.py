@@ -83,6 +83,19 @@ class Machine:
         except OSError:
             return None
 
+    def uptime_seconds(self) -> float | None:
+        try:
+            return float(self.read("/proc/uptime").split()[0])
+        except (OSError, ValueError, IndexError):
+            return None
+
+    def driver_load(self) -> str | None:
+        """Changes whenever the driver is loaded again: sysfs never gives an inode twice."""
+        try:
+            return str(os.stat("/sys/module/nvidia").st_ino)
+        except OSError:
+            return None
+
     def listdir(self, path: str) -> list[str]:
         return os.listdir(path)
 

@@ -3,7 +3,8 @@
 import re
 import signal
 
-from gisagent.health.rules import assess
+from gisagent.health.evidence import Evidence
+from gisagent.health.rules import judge
 from gisagent.model.report_results import Reason, Result, Verdict
 from gisagent.model.sighting import BROKEN, GpuState
 from gisagent.stress.process import Message, torch_advice
@@ -45,7 +46,7 @@ def ended(result: Result, code: str, message: str, next_step: str) -> Verdict:
 
 def broken(state: GpuState) -> Verdict:
     """In the recorder's own words, so that a verdict says it once."""
-    problem = assess(state, {}, {}, ()).problems[0]
+    problem = judge(Evidence(state))[0][0]
     return ended("fail", problem.code, problem.message, problem.next_step)
 
 

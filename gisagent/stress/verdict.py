@@ -72,7 +72,8 @@ def _place(gpu: Gpu) -> str:
 
 
 def _health(gpu: GpuReport, settings: Settings) -> Iterator[Verdict]:
-    for problem in (*gpu.health.problems, *(gpu.dcgm.health.problems if gpu.dcgm else ())):
+    theirs = gpu.dcgm.health.problems if gpu.dcgm else ()
+    for problem in dict.fromkeys((*gpu.health.problems, *theirs)):
         reason = Reason(problem.code, problem.message, problem.next_step)
         strict = settings.fail_on_thermal_slowdown and problem.code == "thermal_slowdown"
         if problem.severity == "failure" or strict:

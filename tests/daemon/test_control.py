@@ -9,9 +9,9 @@ from unittest.mock import Mock
 import pytest
 
 from gisagent.daemon.agent import Agent
+from gisagent.health.watched_node import WatchedNode
 from gisagent.node import control
 from gisagent.node.control import Peer, request
-from gisagent.node.node import Node
 from gisagent.util.errors import UnavailableError, UsageError
 from tests.support import gisagent
 
@@ -114,7 +114,7 @@ def test_a_client_sends_nothing_to_a_strangers_socket(node, monkeypatch):
 
 @pytest.fixture
 def agent(node):
-    with Node(replace(node.settings, publish_group=str(OPERATORS))) as opened:
+    with WatchedNode(replace(node.settings, publish_group=str(OPERATORS))) as opened:
         agent = Agent(opened, lambda *_: None)
         agent.take_round()
         yield agent

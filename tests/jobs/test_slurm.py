@@ -239,7 +239,7 @@ def test_a_hook_exits_0_without_waiting_for_a_broken_gisagent(cluster, hook, bro
         (None, None),
         ({"kind": "lost"}, "is lost"),
         ({"kind": "vanished"}, "3 of 4 GPUs"),
-        ({"kind": "hang"}, "0000:02:00.0 is unresponsive"),
+        ({"kind": "hang"}, "0000:02:00.0): driver calls for the card do not return"),
         ({"kind": "driver_hang"}, "0000:04:00.0 is unresponsive"),
         ({"kind": "reading", "name": "row_remap_failed", "value": 1}, "could not be remapped"),
     ],

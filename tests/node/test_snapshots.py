@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from gisagent.health.rules import assess
+from gisagent.health.xids import xid_problem
 from gisagent.node.node import Node
 from gisagent.simulator.dcgm.engine import HostEngine
 from gisagent.sources.fields import FIELDS
@@ -83,7 +83,7 @@ def test_an_xid_inside_a_mig_slice_counts_for_its_card(simulate, opened):
 
 @pytest.mark.parametrize("code", [46, 62, 64, 79, 95, 109, 110, 119, 120, 136, 140, 143, 155, 158])
 def test_an_xid_for_which_nvidia_asks_a_reset_is_a_failure(code):
-    assert assess("ok", {"power_watts": 9}, {}, [code]).state == "failure"
+    assert xid_problem(code).severity == "failure"
 
 
 @pytest.mark.case("T8", "T10")

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gisagent.model.health import Health, health_of
 from gisagent.model.report import DcgmFigures, GpuReport, Range
 
 TOLERANCE = 0.05
 UTILIZATION_TOLERANCE = 0.10
 # DCGM counts from its first sample to its last, so it misses up to a sample at each end.
 MISSED_SECONDS = 2.0
+BEFORE_THE_JOB = "already before the job"
 
 
 def with_dcgm(gpu: GpuReport, dcgm: DcgmFigures | None) -> GpuReport:
@@ -16,7 +18,21 @@ def with_dcgm(gpu: GpuReport, dcgm: DcgmFigures | None) -> GpuReport:
         return gpu
     noted = () if dcgm.partial else tuple(_disagreements(gpu, dcgm))
     recorders = tuple(sorted({*gpu.recorders, "dcgm"}))
-    return replace(gpu, dcgm=replace(dcgm, disagreements=noted), recorders=recorders)
+    dcgm = replace(dcgm, disagreements=noted)
+    return replace(gpu, dcgm=dcgm, recorders=recorders, health=_worse(gpu, dcgm))
+
+
+def _worse(ours: GpuReport, dcgm: DcgmFigures) -> Health:
+    """What began in the job counts. Before it, DCGM also flags sound cards that have no bridge."""
+    new = [
+        problem
+        for problem in dcgm.health.problems
+        if BEFORE_THE_JOB not in problem.message
+        # DCGM also flags a program's own XIDs, which our catalogue tells apart.
+        and not (ours.xids and "XID" in problem.message)
+    ]
+    problems = dict.fromkeys((*ours.health.problems, *new))
+    return health_of(problems, known=ours.health.state != "unknown")
 
 
 def _disagreements(ours: GpuReport, dcgm: DcgmFigures) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from gisagent.jobs.dcgm.comparison import BEFORE_THE_JOB
 from gisagent.model.health import Health, Problem
 from gisagent.model.report import DcgmFigures, ProcessReport, Range
 from gisagent.sources.dcgm.blanks import number
@@ -133,10 +134,11 @@ def _health(incidents: Iterable[Incident] | None) -> Health:
 
 
 def _problem(incident: Incident) -> Problem:
-    since = ", already before the job" if incident.before_job else ""
+    since = f", {BEFORE_THE_JOB}" if incident.before_job else ""
     return Problem(
         f"dcgm_{HEALTH_SYSTEMS.get(incident.system, 'health')}",
         "failure" if incident.health >= _FAILED and not incident.before_job else "warning",
         f"DCGM's health check{since}: {printable(incident.message.strip())}",
         "Drain the node and run dcgmi diag -r 2.",
+        "inspect",
     )

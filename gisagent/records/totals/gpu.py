@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from gisagent.health.rules import assess
 from gisagent.model.field import Fields
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.health import SLOWDOWN_BITS
@@ -16,6 +15,7 @@ from gisagent.records import counts
 from gisagent.records.counts import ENERGY, SAMPLES, SHARE, XIDS
 from gisagent.records.spans import ROUNDING_SECONDS
 from gisagent.records.totals.claims import Claim
+from gisagent.records.totals.health import HealthTotals
 from gisagent.records.totals.processes import ProcessTotals
 from gisagent.records.totals.running import (
     LATE_SECONDS,
@@ -71,7 +71,7 @@ class GpuTotals:
         self._restart_share_joules = 0.0
         self._share_estimated = self._shared_by_allocation = False
         self._processes = ProcessTotals()
-        self._xids = XidTotals()
+        self._xids, self._health = XidTotals(), HealthTotals()
         self._sources: set[str] = set()
         self._timeline = Timeline(interval, points)
 
@@ -119,6 +119,7 @@ class GpuTotals:
         restarted = self._energy.counter.time < self._first and self._energy.counter.counted.rows
         if not late:
             self._add_gauges(now, sample, elapsed)
+            self._health.add(snapshot.problems.get(card_uuid, ()))
             if whole.processes is not None and sample.processes is not None:
                 self._processes.add(sample.processes, whole.processes, claims, elapsed)
             self._shared_by_allocation |= share < 1 and not self.gpu.parent_uuid
@@ -234,10 +235,7 @@ class GpuTotals:
             figures[SHARE] = round(joules * min(max(ratio, 0), 1), 3)
             estimated |= {SHARE} if self._share_estimated or ENERGY in estimated else set()
 
-        seen = {**levels, "clock_event_reasons": levels.get("clock_event_reasons", 0)}
-        health = assess(
-            self._state, seen if growth.get(SAMPLES) else {}, growth, self._xids.kinds(end)
-        )
+        health = self._health.over(self._state, levels, growth, self._xids.kinds(end))
         installed = int(levels.pop("memory_total_bytes", 0)) or gpu.memory_total_bytes
         figures["power_limit_watts"] = levels.pop("power_limit_watts", None)
         readings = {

@@ -95,7 +95,9 @@ class Job:
         for item in reply.incidents[: reply.incidentCount]:
             gpu_id, code = item.entityInfo.entityId, item.error.code
             if item.entityInfo.entityGroupId == GPU_ENTITY and gpu_id in found:
-                old = any(known.code == code for known in earlier.get(gpu_id, ()))
+                # The message tells one link from another, and holds a count that has grown.
+                before = [(known.code, known.message) for known in earlier.get(gpu_id, ())]
+                old = (code, item.error.msg) in before
                 found[gpu_id] += (Incident(item.system, item.health, code, item.error.msg, old),)
         return found
 

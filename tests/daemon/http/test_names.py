@@ -9,9 +9,9 @@ from gisagent.daemon.agent import Agent
 from gisagent.daemon.http.routes import Routes
 from gisagent.daemon.http.web import HttpRequest
 from gisagent.daemon.metrics.dcgm_exporter.metrics import DcgmExporter
+from gisagent.health.watched_node import WatchedNode
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import Report
-from gisagent.node.node import Node
 from gisagent.tracking.view import JobGpuRow, JobRow, JobsView
 from tests.daemon.http.test_web_config import login, users
 from tests.daemon.running import Scrape
@@ -84,7 +84,7 @@ class OnePod:
 
 def test_a_pods_name_is_hidden_in_its_id_too_but_labels_dcgm_exporters_series(node):
     settings = replace(node.settings, dcgm_exporter_metrics=True, kubernetes=True)
-    with Node(replace(settings, kubelet_socket=node.folder / "none.sock")) as opened:
+    with WatchedNode(replace(settings, kubelet_socket=node.folder / "none.sock")) as opened:
         agent = Agent(opened, lambda *_: None, DcgmExporter(settings, pytest.fail))
         agent.take_round()
         agent.jobs.close()

@@ -14,8 +14,8 @@ from gisagent.daemon.agent import Agent
 from gisagent.daemon.metrics import node as node_collectors
 from gisagent.daemon.metrics.exposition import Encoder, metric
 from gisagent.daemon.metrics.peaks import Peaks
+from gisagent.health.watched_node import WatchedNode
 from gisagent.model.snapshot import Sample
-from gisagent.node.node import Node
 from gisagent.sources.fields import FIELDS
 from tests.daemon.metrics_page import METRICS, SECTIONS, metrics_page
 from tests.daemon.running import Scrape
@@ -64,7 +64,7 @@ def test_the_scrape_is_the_golden_one_in_both_formats(simulate, serve, name):
 
 def test_a_collector_that_raises_fails_alone_and_is_counted_and_logged_once(node, monkeypatch):
     logged = []
-    with Node(node.settings) as opened:
+    with WatchedNode(node.settings) as opened:
         agent = Agent(opened, lambda *line: logged.append(line))
         eventually(lambda: agent.take_round() or not agent.state.not_ready)
         whole = Scrape(agent.scrape(names=True).decode())
@@ -81,7 +81,7 @@ def test_a_collector_that_raises_fails_alone_and_is_counted_and_logged_once(node
 
 def test_a_reading_that_is_passed_to_the_node_is_served_with_its_peak(node):
     extra = replace(FIELDS["power_watts"], name="draw_watts", dcgm=None)
-    with Node(node.settings, fields={**FIELDS, extra.name: extra}) as opened:
+    with WatchedNode(node.settings, fields={**FIELDS, extra.name: extra}) as opened:
         agent = Agent(opened, lambda *_: None)
         eventually(lambda: agent.take_round() or len(agent.state.samples) == len(node.cards))
         scrape = Scrape(agent.scrape(names=True).decode())

@@ -6,7 +6,7 @@ import pytest
 
 from gisagent.daemon.agent import Agent
 from gisagent.daemon.metrics.dcgm_exporter.metrics import DcgmExporter
-from gisagent.node.node import Node
+from gisagent.health.watched_node import WatchedNode
 from tests.daemon.running import Scrape
 from tests.support import eventually
 
@@ -21,7 +21,7 @@ def test_dcgm_exporters_gpu_label_is_the_id_in_the_map_of_the_same_scrape(node):
         observe(state)
 
     exporter.observe = scrape_first
-    with Node(settings) as opened:
+    with WatchedNode(settings) as opened:
         agent = Agent(opened, lambda *_: None, exporter)
         eventually(
             lambda: (

@@ -1,0 +1,88 @@
+"""`gisagent health`: asks the daemon if one runs, and else reads the cards afresh."""
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from gisagent.health.card_watch import LASTING_SECONDS
+from gisagent.health.evidence import Expectations
+from gisagent.health.memory_file import MemoryFile
+from gisagent.health.report import HealthReport, report_of
+from gisagent.health.watched_node import WatchedNode
+from gisagent.model.gpu_map import GpuMap
+from gisagent.model.sighting import SourceStatus
+from gisagent.node.control import NoAnswerError, NoDaemonError, request
+from gisagent.settings import Settings
+from gisagent.util import typed_json
+from gisagent.util.errors import UsageError
+
+# With the 35 s in which a silent driver is found out, this keeps the whole under 40 s.
+DAEMON_SECONDS = 3.5
+# A card that gives no reading is asked again until it does, or is found to hang.
+SILENCE_SECONDS = 8.0
+_PAUSE_SECONDS = 0.25
+
+
+def check_health(
+    settings: Settings, uuids: Collection[str] | None, *, clear: bool, warn: Callable[[str], None]
+) -> HealthReport:
+    """Of these cards, or of all that the caller may see. ``clear`` first forgets their problems."""
+    report = _ask_daemon(settings, uuids, clear, warn) or _read(settings, uuids, clear, warn)
+    if uuids is None:
+        return report
+    gpus = tuple(card for card in report.gpus if card.uuid in uuids or card.bus_id in uuids)
+    reason = None if gpus else "the daemon does not see the selected GPUs"
+    return replace(report, gpus=gpus, node_problems=(), reason=reason)
+
+
+def _ask_daemon(
+    settings: Settings, uuids: Collection[str] | None, clear: bool, warn: Callable[[str], None]
+) -> HealthReport | None:
+    try:
+        if clear:
+            request(settings, "health_clear", uuids=None if uuids is None else list(uuids))
+        expected = typed_json.encode(Expectations.of(settings))
+        reply = request(settings, "health", timeout=DAEMON_SECONDS, expected=expected)
+        return typed_json.decode(HealthReport, reply)
+    except NoDaemonError:
+        return None
+    except (NoAnswerError, UsageError, typed_json.ShapeError) as error:
+        if clear:
+            raise
+        warn(f"{error}\nThe cards are read afresh, without what the daemon knows.")
+        return None
+
+
+class _CheckedNode(WatchedNode):
+    def cuda_status(self, gpu_map: GpuMap) -> SourceStatus | None:
+        return super().cuda_status(gpu_map) or self.ask_cuda({}).status
+
+
+def _read(
+    settings: Settings, uuids: Collection[str] | None, clear: bool, warn: Callable[[str], None]
+) -> HealthReport:
+    # A daemon of this user's that has stopped leaves its open problems there.
+    file = MemoryFile(settings, warn)
+    with _CheckedNode(replace(settings, no_cache=True)) as node:
+        node.watch_whole_node(file.load())
+        if clear:
+            node.health.clear(uuids)
+            if file.path.exists():
+                file.write(node.health.memory)
+        snapshot = node.snapshot(everything=True, costly=True)
+        began = time.monotonic()
+        while True:
+            silent = any(c.state == "ok" and c.uuid not in snapshot.samples for c in snapshot.map)
+            limit = SILENCE_SECONDS if silent else 2 * LASTING_SECONDS * node.health.unsettled
+            if time.monotonic() - began >= limit:
+                break
+            time.sleep(_PAUSE_SECONDS)
+            snapshot = node.snapshot(everything=True, costly=True)
+        report = report_of(
+            node.health, snapshot.map, snapshot.samples, Expectations(), answered_by="fresh_reading"
+        )
+    # A hidden card is another job's, and is neither missing nor ours to judge.
+    hidden = {str(card.bus_id) for card in snapshot.map if card.state == "hidden"}
+    shown = [card for card in report.gpus if uuids is not None or card.bus_id not in hidden]
+    reason = report.reason or (None if shown else "every GPU is hidden from this process")
+    return replace(report, gpus=tuple(shown), reason=reason)

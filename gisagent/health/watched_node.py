@@ -1,0 +1,66 @@
+"""A node whose snapshots come with its cards' problems."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from gisagent.health.evidence import Expectations
+from gisagent.health.monitor import HealthMonitor, NodeFacts, NodeMemory
+from gisagent.model.gpu_map import GpuMap
+from gisagent.model.sighting import SourceStatus
+from gisagent.model.snapshot import Snapshot
+from gisagent.node.node import Node
+from gisagent.settings import Settings
+from gisagent.sources.cuda import failure_code
+
+_NOT_READY = 802
+# With these, the fault is the node's only if the process may use the driver's memory manager.
+_NOT_INITIALISED, _UNKNOWN = 3, 999
+
+
+class WatchedNode(Node):
+    def __init__(self, settings: Settings, *, embed_dcgm: bool = False) -> None:
+        super().__init__(settings, embed_dcgm=embed_dcgm)
+        self.health = HealthMonitor(Expectations.of(settings), NodeMemory())
+        self._whole_node = False
+        self._facts, self._facts_of = NodeFacts(), GpuMap()
+
+    def watch_whole_node(self, memory: NodeMemory) -> None:
+        """Go on from what an earlier monitor knew, and judge the node's software too."""
+        self.health = HealthMonitor(Expectations.of(self.settings), memory)
+        self._whole_node = True
+
+    def snapshot(
+        self,
+        uuids: Iterable[str] | None = None,
+        *,
+        detail: Collection[str] = (),
+        everything: bool = False,
+        costly: bool = False,
+        wait: float | None = None,
+    ) -> Snapshot:
+        snapshot = super().snapshot(
+            uuids, detail=detail, everything=everything, costly=costly, wait=wait
+        )
+        # Once for each survey, which is when a new driver or CUDA's failure can show.
+        if self._whole_node and snapshot.map.sources is not self._facts_of.sources:
+            self._facts_of = snapshot.map
+            self._facts = NodeFacts(
+                self.machine.uptime_seconds(),
+                self.machine.driver_load(),
+                self._cuda_failure(self.cuda_status(snapshot.map)),
+            )
+        self.health.observe(snapshot, self._facts)
+        return replace(snapshot, problems=self.health.shown())
+
+    def cuda_status(self, gpu_map: GpuMap) -> SourceStatus | None:
+        """CUDA's answer with its variables cleared: they could hide a failure, or cause one."""
+        return None if gpu_map.cuda_environment else gpu_map.sources.get("cuda")
+
+    def _cuda_failure(self, status: SourceStatus | None) -> str | None:
+        if status is None or status.state == "up":
+            return None if status is None else ""
+        code = failure_code(status)
+        unexplained = code in (_NOT_INITIALISED, _UNKNOWN)
+        if code == _NOT_READY or (unexplained and self.machine.may_open("/dev/nvidia-uvm")):
+            return status.reason
+        return None
