@@ -167,7 +167,7 @@ def test_stress_fails_the_card_that_asks_for_a_reset_and_no_other(simulate):
         {"cards": [{"model": "v100"}] * 2, "faults": [reading(0, "recovery_action", 1)]}
     )
     done = node.run("run-stress", "--duration", "1", "--json")
-    verdicts = [gpu["verdict"] for gpu in json.loads(done.stdout)["jobs"][0]["gpus"]]
+    verdicts = [gpu["verdict"] for gpu in json.loads(done.stdout)["gpus"]]
     assert sorted([r["code"] for r in v["reasons"]] for v in verdicts) == [[], ["reset_required"]]
     assert done.returncode == 1
 
