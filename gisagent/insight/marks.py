@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gisagent.model.report import Figures
+from gisagent.model.report import Figures, Total
 from gisagent.util.words import duration, some
 
 # The figures that readers ask about first. The rest are named by their keys.
@@ -40,4 +40,6 @@ def unseen(figures: Figures) -> str:
     for key in (*NAMES, *sorted(figures.unseen_seconds.keys() - NAMES.keys())):
         if key in figures.unseen_seconds:
             by_time[duration(figures.unseen_seconds[key])].append(key)
-    return "; ".join(f"{time} of {names(keys)}" for time, keys in by_time.items())
+    text = "; ".join(f"{time} of {names(keys)}" for time, keys in by_time.items())
+    summed = text and isinstance(figures, Total) and figures.gpu_count > 1
+    return f"{text} (summed over the GPUs)" if summed else text

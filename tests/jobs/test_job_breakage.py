@@ -14,7 +14,7 @@ from gisagent.simulator.dcgm.engine import HostEngine
 from tests.jobs.jobs_support import PIPES, finished, processes, records, send, titled
 from tests.support import GISAGENT, eventually
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tidy")]
 
 ECHO = ["sh", "-c", "echo up; read line; echo $line; exit 3"]
 VICTIMS = {
@@ -193,8 +193,12 @@ main()
     slow += "d._AUTO_DCGM_SECONDS = 9_999; main()"
     command = [sys.executable, "-c", slow, "job", "run", "--use-dcgm-group", "0", *ECHO]
     with subprocess.Popen(command, cwd=node.folder, **PIPES) as wrapper:
-        assert wrapper.stdout.readline() == b"up\n"
-        wrapper.kill()
+        try:
+            assert wrapper.stdout.readline() == b"up\n"
+            wrapper.stdin.close()
+            assert wrapper.wait(timeout=120) == 3
+        finally:
+            wrapper.kill()
 
 
 @pytest.mark.parametrize("victim", ["gisagent job run", "gisagent-record"])

@@ -75,6 +75,13 @@ def test_one_cards_zero_is_not_the_total_while_another_card_was_not_seen():
     assert [g.uncorrectable_ecc_errors for g in (*report.gpus, report.total)] == [0, None, None]
 
 
+def test_the_totals_unseen_time_says_that_it_is_a_sum():
+    for cards in ([card(0)], [card(0), card(1)]):
+        report = record(readings=lambda t: steady(t) if t <= 10 else None, cards=cards)
+        text = " ".join(render([report], "text").split())
+        assert ("(summed over the GPUs)" in text) == (len(cards) > 1)
+
+
 def test_every_format_says_what_time_the_energy_covers():
     failing = {ENERGY: None, "power_watts": None}
     report = record(readings=lambda t: steady(t) | (failing if t > 2 else {}))

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import os
 import select
 import sys
@@ -78,6 +79,8 @@ def run_recorded(plan: Plan, words: list[str], all_nodes: bool, say: Say) -> NoR
     command.start(keep=[recorder.channel.fileno()])
     status = command.wait()
     with contextlib.suppress(Exception):
+        if plan.selector and not recorder.wait_for(messages.DcgmAnswered, 0):
+            began = -math.inf  # The engine is frozen, and was waited for at the start.
         # On all nodes, one that never started must not cost the others their last reading.
         _finish(recorder, status, None if all_nodes else began, last, say)
     exit_like(status)
