@@ -31,6 +31,11 @@ def pytest_configure(config):
         config.pluginmanager.register(Turns(Path(config.option.basetemp).parent))
 
 
+def pytest_ignore_collect(collection_path, config):
+    """This file imports torch, so its marker would be read too late."""
+    return (config.getoption("--quick") and collection_path.match("stress/test_worker.py")) or None
+
+
 def pytest_collection_modifyitems(config, items):
     left_out = set() if config.getoption("--rigs") else {"rig"}
     if config.getoption("--quick"):

@@ -19,6 +19,7 @@ def commands(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda p: p.name)
+@pytest.mark.torch
 def test_the_documented_commands_run(node, page):
     program = f'gisagent() {{ {shlex.quote(sys.executable)} -m gisagent "$@"; }}'
     script = "\n".join(["set -ex", program, *commands(page)])

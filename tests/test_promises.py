@@ -5,6 +5,7 @@ import inspect
 import os
 import typing
 
+import pytest
 import typer
 
 import gisagent
@@ -87,6 +88,7 @@ def served(node, tmp_path):
         daemon.stop()
 
 
+@pytest.mark.torch
 def test_nothing_public_disappears_and_nothing_new_goes_unlisted(simulate, tmp_path):
     node = simulate("mig")
     report = node.json("report", DATA / "format1/record-job.json")

@@ -9,6 +9,8 @@ from gisagent.mapping.select import select
 from gisagent.mapping.selector import Selector
 from gisagent.model.gpu_map import Gpu, GpuMap
 
+pytestmark = pytest.mark.slow
+
 
 def resolved(node, *arguments, **options):
     done = node.run("resolve", *arguments, **options)

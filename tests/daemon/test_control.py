@@ -15,6 +15,8 @@ from gisagent.node.control import Peer, request
 from gisagent.util.errors import UnavailableError, UsageError
 from tests.support import gisagent
 
+pytestmark = pytest.mark.slow
+
 JOB = "0::/system.slice/slurmstepd.scope/job_42/step_0/user/task_0"
 STRANGER, OPERATORS = Peer(1, 54_321, 54_321), 54_000
 PAUSE_AS_NOBODY = """
@@ -206,6 +208,7 @@ def test_a_faulty_result_is_refused_whole_and_a_corrupt_file_costs_only_its_verd
     assert not daemon.scrape().all("stress_result")
 
 
+@pytest.mark.torch
 def test_run_stress_and_bench_publish_by_themselves(node, serve):
     daemon, uuid = serve(), node.cards[1].uuid
     stress = node.run("run-stress", "--uuid", uuid, "--duration", "1")

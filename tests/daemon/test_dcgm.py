@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.case("T5")
 def test_the_daemon_serves_through_an_engines_restart(engine, background):

@@ -16,6 +16,8 @@ from gisagent.node.node import Node
 from tests.sources.engines import RealEngine
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 DCGM_POWER, DCGM_TEMPERATURE = 155, 150
 JOB = "0::/system.slice/slurmstepd.scope/job_42/step_0/user/task_0"
 

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import ROOT, eventually
 
+pytestmark = pytest.mark.slow
+
 PAGES = ("/", "/metrics", "/health", "/api/v1/gpus", "/api/v1/readings", "/api/v1/jobs")
 
 

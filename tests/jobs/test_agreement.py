@@ -8,7 +8,7 @@ from pytest import approx
 from tests.jobs.jobs_support import records
 from tests.support import eventually
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tidy")]
 
 GIB = 2**30
 STRANGER = {"pid": 5_000_001, "uid": 61_001}

@@ -11,7 +11,7 @@ import pytest
 from tests.jobs.jobs_support import LOAD, answers, finished, processes, records, send, titled, uuids
 from tests.support import GISAGENT, eventually
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tidy")]
 
 JOB = shlex.join([*GISAGENT, "job"])
 

@@ -8,6 +8,8 @@ from gisagent.settings import load_settings
 from gisagent.simulator.cuda import SimulatedCuda
 from gisagent.simulator.machine import SimulatedMachine
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def look(monkeypatch, tmp_path):

@@ -13,6 +13,8 @@ from gisagent.util.errors import UnavailableError
 from tests.sources.engines import installed
 from tests.support import eventually, gisagent
 
+pytestmark = pytest.mark.slow
+
 POWER, TEMPERATURE, SM_ACTIVITY = 155, 150, 1002
 
 

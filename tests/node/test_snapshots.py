@@ -12,6 +12,8 @@ from gisagent.sources.fields import FIELDS
 from gisagent.util.threads import in_background
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 FIRST_PID = 5_000_000
 
 

@@ -10,6 +10,8 @@ import pytest
 from tests.support import gisagent
 from tests.tracking.scene import DOCKER, PID, slurm
 
+pytestmark = pytest.mark.slow
+
 CVD = "CUDA_VISIBLE_DEVICES"
 
 

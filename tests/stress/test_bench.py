@@ -13,6 +13,8 @@ from gisagent.stress.plan import DTYPES
 from gisagent.stress.session import Session
 from tests.stress.support import THREE, codes
 
+pytestmark = pytest.mark.torch
+
 
 def test_bench_measures_every_type_and_link_and_flags_a_narrow_one(simulate):
     node = simulate({"cards": [{"model": "h200"}] * 2})

@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import eventually
 
 GIS = [sys.executable, "-c", "from gisagent.cli.main import gis; gis()"]
@@ -43,6 +45,7 @@ def test_gis_alone_holds_95_percent_on_all_gpus_until_ctrl_c(node, quick_workers
     assert re.fullmatch(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", row["Timestamp"])
 
 
+@pytest.mark.torch
 def test_cuda_is_the_nvml_index_and_an_old_cache_is_neither_trusted_nor_an_error(node):
     (node.folder / "old.json").write_text('{"mapping": {"0": 0, "1": 1, "2": 2}}')
     old = "--size 48 --fp16 --util 50 --interval 0.25 --detection-duration 4.0"

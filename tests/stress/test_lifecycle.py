@@ -5,7 +5,7 @@ import pytest
 from gisagent.simulator.dcgm.engine import HostEngine
 from tests.stress.support import ONE, stress, under_load
 
-pytestmark = pytest.mark.usefixtures("quick_workers")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_workers")]
 
 
 def test_its_records_are_kept_within_the_retention(simulate):

@@ -30,6 +30,8 @@ from tests.stress.support import (
 )
 from tests.support import eventually, gisagent
 
+pytestmark = pytest.mark.torch
+
 
 def test_a_sound_node_passes_and_leaves_its_record_reports_and_readings(node):
     done = node.run("run-stress", "--duration", "2", "--output", "out", "--interval", "0.5")

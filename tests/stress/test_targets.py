@@ -9,7 +9,7 @@ from gisagent.node.node import Node
 from gisagent.stress import targets
 from tests.stress.support import ONE, THREE, TWO, by_uuid, codes, stress
 
-pytestmark = pytest.mark.usefixtures("quick_workers")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_workers")]
 
 
 @pytest.mark.parametrize(

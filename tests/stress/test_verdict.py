@@ -15,7 +15,7 @@ from gisagent.stress.targets import Target
 from tests.stress.support import ONE, THREE, TWO, by_uuid, codes, stress, under_load, workers_of
 from tests.support import eventually
 
-pytestmark = pytest.mark.usefixtures("quick_workers")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_workers")]
 
 
 def test_eight_sound_cards_pass_together(simulate):

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import gisagent
 
+pytestmark = pytest.mark.torch
+
 
 def verified(node, **options):
     done = node.run("list", "--verify", "--json", **options)

@@ -14,6 +14,8 @@ from gisagent.stress.worker.device import Device, as_bits
 from gisagent.stress.worker.load import Load
 from gisagent.stress.worker.products import Products
 
+pytestmark = pytest.mark.torch
+
 CPU = Device(simulated=True)
 
 

@@ -20,6 +20,8 @@ from gisagent.util.threads import in_background
 from tests.support import DATA, eventually
 from tests.tracking.scene import ENERGY, PID, SCOPE, held, records, slurm
 
+pytestmark = pytest.mark.slow
+
 ANN, BOB = 61_001, 61_002
 PROLOG = {"SLURM_SCRIPT_CONTEXT": "prolog_slurmd", "SLURM_JOB_ID": "42"}
 EPILOG = {**PROLOG, "SLURM_SCRIPT_CONTEXT": "epilog_slurmd", "SLURM_JOB_EXIT_CODE2": "3:0"}

@@ -15,6 +15,8 @@ from gisagent.tracking import registry
 from gisagent.util.files import replace_file
 from tests.tracking.scene import PID, slurm
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def checkpoints(node, tracking, monkeypatch):

@@ -8,6 +8,8 @@ from gisagent.simulator.dcgm.engine import HostEngine
 from tests.support import eventually
 from tests.tracking.scene import CONTAINER, DOCKER, ENERGY, GIB, PID, SCOPE, held, records, slurm
 
+pytestmark = pytest.mark.slow
+
 SLUID = "s5K1KKYAYG5D00"
 
 

@@ -16,6 +16,8 @@ from gisagent.owners.pod_resources import Grant, parse_grants
 from tests.support import eventually
 from tests.tracking.scene import ENERGY, PID, POD, POD_UID, held
 
+pytestmark = pytest.mark.slow
+
 
 def field(number, *parts):
     body = b"".join(part.encode() if isinstance(part, str) else part for part in parts)

@@ -7,6 +7,8 @@ from gisagent.model.snapshot import GpuProcess
 from gisagent.records.shares import Holder, Use, divide
 from tests.tracking.scene import ENERGY, PID, slurm
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def node(simulate):

@@ -15,6 +15,8 @@ from gisagent.util.errors import GisagentError, UnavailableError, UsageError
 from tests.support import eventually
 from tests.tracking.scene import ENERGY, PID, SCOPE, held, hook, records, slurm
 
+pytestmark = pytest.mark.slow
+
 ANN, BOB = 61_001, 61_002
 PROLOG = {"SLURM_SCRIPT_CONTEXT": "prolog_slurmd", "SLURM_JOB_ID": "42", "SLURM_JOB_UID": str(ANN)}
 EPILOG = {**PROLOG, "SLURM_SCRIPT_CONTEXT": "epilog_slurmd", "SLURM_JOB_EXIT_CODE2": "3:0"}

@@ -16,6 +16,8 @@ from gisagent.tracking.view import JobGpuRow, JobRow, JobsView
 from tests.daemon.http.test_web_config import login, users
 from tests.daemon.running import Scrape
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = '<img src=x onerror="document.title=1">"} 9\nforged 1\x1b[2J\\'
 CGROUP = "0::/system.slice/slurmstepd.scope/job_42/step_0/user/task_0"
 PAGES = ("/metrics", "/", "/api/v1/jobs", "/api/v1/jobs/42")

@@ -12,6 +12,8 @@ from gisagent.daemon.metrics.dcgm_exporter.counters import (
     read_counters,
 )
 
+pytestmark = pytest.mark.slow
+
 # The six that dcgm-exporter's own Grafana dashboard queries.
 DASHBOARD = [
     *(f"DCGM_FI_DEV_{name}" for name in ("GPU_TEMP", "POWER_USAGE", "SM_CLOCK", "GPU_UTIL")),

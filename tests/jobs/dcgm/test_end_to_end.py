@@ -12,6 +12,8 @@ from gisagent.sources.fields import FIELDS
 from tests.sources.engines import SimulatedEngine
 from tests.support import eventually, gisagent
 
+pytestmark = pytest.mark.torch
+
 REAL = [pytest.mark.gpu, pytest.mark.dcgm]
 # Gauges that move between two reads under load, and by what share.
 RESTLESS = {"power_watts": 0.05, "sm_clock_hertz": 0.05, "memory_utilization_ratio": 0.2}

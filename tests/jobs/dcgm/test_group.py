@@ -18,6 +18,8 @@ from gisagent.simulator.dcgm.engine import HostEngine
 from gisagent.util.errors import UnavailableError, UsageError
 from tests.support import GISAGENT, eventually, gisagent
 
+pytestmark = pytest.mark.slow
+
 _HOLD_A_GROUP = """
 import sys
 from gisagent.jobs.dcgm.group import DcgmGroup

@@ -11,7 +11,7 @@ import pytest
 from tests.jobs.jobs_support import finished, processes, send, state
 from tests.support import GISAGENT, eventually
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tidy")]
 
 # Prints each signal as it comes. Real-time signals are queued, so a repeat cannot hide.
 LISTENER = """

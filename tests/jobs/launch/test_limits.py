@@ -14,7 +14,7 @@ from gisagent.records.store import RecordStore
 from tests.jobs.jobs_support import finished, records
 from tests.support import DATA, GISAGENT, ROOT
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tidy")]
 
 SHOW = "cat /proc/$$/limits; env; exit 3"
 # Until the first reading is on disk, or the warning that there will be none.
@@ -48,7 +48,8 @@ def test_sixteen_cards_are_read_in_one_gibibyte_of_address_space(simulate):
     assert cards_read(node) == 16
 
 
-@pytest.mark.parametrize("files", [4, 6, 8, 10, 12, 16])
+# With 4, Python itself cannot start in an environment that has setuptools.
+@pytest.mark.parametrize("files", [5, 6, 8, 10, 12, 16])
 def test_with_few_open_files_the_job_runs_and_is_recorded_or_warned_of(node, files):
     said = run(node, ["prlimit", f"--nofile={files}"], WAIT + SHOW)
     assert "ulimit -n" in said if said else cards_read(node) == 3
@@ -59,7 +60,7 @@ def test_a_low_soft_limit_of_open_files_costs_no_record(node):
     assert cards_read(node) == 3
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs a user with no other processes")
+@pytest.mark.rig
 @pytest.mark.parametrize(("tasks", "children"), [(1, 0), (8, 3), (16, 7), (28, 13), (200, 63)])
 def test_with_few_processes_the_job_keeps_half_and_is_recorded_or_warned_of(node, tasks, children):
     # Root is exempt from the limit. The capability lets the new user reach the test's files.
