@@ -7,6 +7,7 @@ import pytest
 from gisagent.health.evidence import Evidence, Expectations
 from gisagent.health.rules import RULES, judge
 from gisagent.sources.fields import FIELDS
+from tests.support import ROOT
 
 SOUND = {
     **dict.fromkeys(("recovery_action", "uncorrectable_ecc_errors", "row_remap_failed"), 0),
@@ -145,3 +146,10 @@ def test_every_rule_can_tell_on_a_card_that_gives_every_reading():
 
 def test_a_card_with_no_readings_has_no_problem():
     assert judge(Evidence("ok"))[0] == []
+
+
+def test_the_manual_gives_each_rules_severity_and_action():
+    rows = [line.split(" | ") for line in (ROOT / "docs/health.md").read_text().splitlines()]
+    for rule in RULES:
+        [row] = [row for row in rows if len(row) == 4 and f"`{rule.code}`" in row[0]]
+        assert row[1:3] == [rule.severity, rule.action], rule.code
