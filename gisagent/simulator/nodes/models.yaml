@@ -32,6 +32,7 @@ models:
       energy_joules: 2187.451
       temperature_celsius: 35
       memory_temperature_celsius: 37
+      memory_temperature_limit_celsius: 95
       max_operating_temperature_celsius: 87
       slowdown_temperature_celsius: 89
       shutdown_temperature_celsius: 95
