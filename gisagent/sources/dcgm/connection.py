@@ -38,6 +38,8 @@ class Connection:
         self._agent, self._structs = modules
         self.address = address
         self.gpu_ids: dict[str, int] = {}
+        # Fields newer than the engine, which logs an error each time that it is asked for one.
+        self._unknown_fields: set[int] = set()
         with self._translated():
             self._agent.dcgmInit()
             library = _version(self._agent.dcgmVersionInfo())
@@ -154,11 +156,13 @@ class Connection:
         return _version(reply)
 
     def _latest(self, gpu_id: int, field_ids: Sequence[int], flags: int) -> list[Any]:
-        if not field_ids:
+        asked = [number for number in field_ids if number not in self._unknown_fields]
+        if not asked:
             return []
         entity = self._structs.c_dcgmGroupEntityPair_t()
         entity.entityGroupId, entity.entityId = GPU_ENTITY, gpu_id
-        replies = self.call("EntitiesGetLatestValues", [entity], list(field_ids), flags)
+        replies = self.call("EntitiesGetLatestValues", [entity], asked, flags)
+        self._unknown_fields.update(r.fieldId for r in replies if r.status == errors.UNKNOWN_FIELD)
         # Replies come in any order, and a failed one may hold a 0 that looks valid.
         return [reply for reply in replies if reply.status == 0 and reply.fieldId]
 
