@@ -107,6 +107,7 @@ class Agent:
             peaks=self._state_builder.peaks.highest(now, scrape=not textfile),
             jobs=view if names else nameless_view(view),
             process_metrics=self.settings.process_metrics,
+            expected_gpus=self.settings.expect_gpus,
             published=self.published.current(),
             privileges=self.privileges,
             started=self._started,

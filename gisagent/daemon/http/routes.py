@@ -106,7 +106,11 @@ class Routes:
                     "sources": dict(sample.sources) if sample else {},
                 }
             )
-        return _json({"format_version": 1, "simulated": state.map.simulated, "gpus": gpus})
+        node = {
+            "simulated": state.map.simulated,
+            "node_problems": [*map(vars, state.node_problems)],
+        }
+        return _json({"format_version": 1, **node, "gpus": gpus})
 
     def _jobs(self, names: bool) -> Response:
         reports = [_shown(report, names) for report in self._agent.jobs.reports()]

@@ -9,6 +9,7 @@ from gisagent import __version__
 from gisagent.daemon.privileges import Privilege
 from gisagent.daemon.state import NodeState
 from gisagent.model.gpu_map import Gpu, GpuMap, usual_number
+from gisagent.model.health import Problem
 from gisagent.tracking.view import JobRow, JobsView
 from gisagent.util.text import printable
 
@@ -24,6 +25,7 @@ _NUMBERINGS = {
     "minor": "Minor",
     "slurm": "Slurm",
 }
+_PROBLEM_HEADINGS = "GPU|Severity|What|Since (UTC)|Action|Next step"
 _TONES = {
     **dict.fromkeys(("ok", "up", "healthy", "pass", "running"), "good"),
     **dict.fromkeys(("warning", "inconclusive", "hidden", "paused", "simulated"), "warn"),
@@ -74,7 +76,7 @@ def status_page(
         f"<p>gisagent {__version__}</p><nav>",
         *(f'<a href="{link}">/{link}</a>' for link in _LINKS),
         "</nav>",
-        _table("Problems", "GPU|Severity|What|Next step", problems) if problems else "",
+        _table("Problems", _PROBLEM_HEADINGS, problems) if problems else "",
         _table(
             "Readings",
             "GPU|Health|Power|Temperature|Busy|SMs|Memory|SM clock|Source|Stress test",
@@ -108,11 +110,26 @@ def status_page(
 
 
 def _problem_rows(state: NodeState) -> Iterator[Sequence[object]]:
+    for problem in state.node_problems:
+        yield _problem_row("The node", problem)
     for card in state.map:
         for problem in state.health_of(card).problems:
-            yield _title(card), _badge(problem.severity), problem.message, problem.next_step
+            yield _problem_row(_title(card), problem)
     for conflict in state.map.conflicts:
-        yield conflict.bus_id, _badge("warning"), conflict.message, "Run gisagent doctor."
+        problem = Problem("conflict", "warning", conflict.message, "Run gisagent doctor.")
+        yield _problem_row(conflict.bus_id, problem)
+
+
+def _problem_row(owner: object, problem: Problem) -> Sequence[object]:
+    since = problem.since_timestamp_seconds
+    return (
+        owner,
+        _badge(problem.severity),
+        problem.message,
+        None if since is None else _utc(since),
+        problem.action and problem.action.replace("_", " "),
+        problem.next_step,
+    )
 
 
 def _reading_row(
@@ -155,7 +172,7 @@ def _job_row(job: JobRow, gpu_map: GpuMap) -> Sequence[object]:
         job.user,
         job.name,
         ", ".join(f"{gpu.bus_id} {gpu.profile or ''}".strip() for gpu in held if gpu),
-        time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(job.start)),
+        _utc(job.start),
         f"{sum(joules) / 3_600:,.1f} Wh" if joules else None,
     )
 
@@ -165,6 +182,10 @@ def _title(gpu: Gpu) -> _Markup:
         instance = _text(gpu.gpu_instance_id)
         return _Markup(f"&emsp;MIG {_text(gpu.profile)} <small>instance {instance}</small>")
     return _Markup(f"{_text(gpu.name)} <small>{_text(gpu.bus_id)}</small>")
+
+
+def _utc(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
 
 
 def _amount(value: float | None, scale: float, unit: str) -> str | None:

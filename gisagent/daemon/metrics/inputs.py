@@ -27,6 +27,7 @@ class ScrapeInputs:
     privileges: Sequence[Privilege] = ()
     started: float | None = None
     interval: float | None = None
+    expected_gpus: int | None = None
     rounds: int = 0
     # A function, so that a scrape counts the collectors that have just failed in it.
     failures: Callable[[], int] = int

@@ -7,6 +7,7 @@ from typing import get_args
 from gisagent.daemon.metrics.exposition import Metric, metric
 from gisagent.daemon.metrics.inputs import ScrapeInputs
 from gisagent.daemon.metrics.peaks import PEAK_WINDOW_SECONDS
+from gisagent.daemon.metrics.problems import problem_metrics
 from gisagent.daemon.state import NodeState
 from gisagent.health.xid_table import Cause
 from gisagent.health.xids import describe_xid
@@ -39,6 +40,9 @@ def collect_map(inputs: ScrapeInputs) -> Iterator[Metric]:
     yield metric(
         "gisagent_gpus", "state", "Cards in each state, those without a known UUID included.",
         ((name, counts[name]) for name in get_args(GpuState) if surveyed))
+    yield metric(
+        "gisagent_gpus_expected", "", "The setting expect_gpus. Absent if it is not set.",
+        [(inputs.expected_gpus,)])
     yield metric(
         "gisagent_mapping_conflicts", "", "Disagreements between the sources about a card.",
         [(len(state.map.conflicts) if surveyed else None,)])
@@ -78,10 +82,7 @@ def collect_health(inputs: ScrapeInputs) -> Iterator[Metric]:
         "gisagent_gpu_health", "uuid state",
         "1 for the card's health and 0 for the others: healthy, warning, failure, unknown.",
         ((uuid, name, name == health[uuid].state) for uuid in health for name in _HEALTH_STATES))
-    yield metric(
-        "gisagent_gpu_problem", "uuid reason severity",
-        "1 for each reason why a card is not healthy.",
-        ((uuid, p.code, p.severity, 1) for uuid in health for p in health[uuid].problems))
+    yield from problem_metrics(state)
     yield metric(
         "gisagent_gpu_slowdown", "uuid reason", "1 while the clocks are held down for this reason.",
         ((uuid, reason, bool(int(events) & bit))
