@@ -20,36 +20,64 @@ groups:
         expr: |
           rate(gisagent_job_gpu_busy_seconds_total[5m])
             / (rate(gisagent_job_gpu_held_seconds_total[5m]) > 0)
+      # gisagent_gpu_problem, with the card's name and without a fault's later symptoms.
+      # A daemon that is down or paused judges no card, so what it last said stands.
+      - record: uuid_reason:gisagent_gpu_problem:primary
+        expr: |
+          group without (primary) (gisagent_gpu_problem_start_timestamp_seconds{primary="true"})
+          or (
+            uuid_reason:gisagent_gpu_problem:primary
+              and on (job, instance) up
+              unless on (job, instance) gisagent_gpu_health{state!="unknown"} == 1
+          )
+      # After a reboot, nothing but Prometheus remembers a card, so this carries itself forward.
+      - record: instance:gisagent_gpus:expected
+        expr: |
+          gisagent_gpus_expected
+          or (
+            (
+              instance:gisagent_gpus:expected
+                or last_over_time(instance:gisagent_gpus:expected[1d:5m])
+            ) >= instance:gisagent_gpus:sum
+          )
+          or instance:gisagent_gpus:sum
 
       # A card that was lost before the daemon saw it has no UUID, and is only counted.
       - alert: GisagentGpuLost
         expr: |
-          gisagent_gpu_state{state="lost"} == 1
-            or ignoring (uuid) gisagent_gpus{state="lost"} > 0
+          uuid_reason:gisagent_gpu_problem:primary{reason="lost"}
+            or (gisagent_gpus{state="lost"} > 0 unless ignoring (uuid) gisagent_gpu_state{state="lost"})
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: '{{ or $labels.uuid "A GPU" }} on {{ $labels.instance }} is lost.'
+          summary: >-
+            {{ or $labels.card "A GPU" }} on {{ $labels.instance }} is lost.
           runbook: docs/alerts.md#gisagentgpulost
+          runbook_url: docs/alerts.md#gisagentgpulost
 
-      # After a reboot, nothing but Prometheus remembers the card.
       - alert: GisagentGpuMissing
-        expr: instance:gisagent_gpus:sum < max_over_time(instance:gisagent_gpus:sum[1d:5m])
+        expr: |
+          group without (reason, severity, action) (
+            uuid_reason:gisagent_gpu_problem:primary{reason=~"gone|expect_gpus"}
+          ) or instance:gisagent_gpus:sum < instance:gisagent_gpus:expected
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ $labels.instance }} has {{ $value }} GPUs, fewer than it had in the last day.
+            {{ $labels.instance }} has fewer GPUs than it should.
           runbook: docs/alerts.md#gisagentgpumissing
+          runbook_url: docs/alerts.md#gisagentgpumissing
 
       - alert: GisagentGpuHung
-        expr: gisagent_gpu_state{state="unresponsive"} == 1
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason="unresponsive"}
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ $labels.uuid }} on {{ $labels.instance }} does not answer the driver's calls.
+            {{ $labels.card }} on {{ $labels.instance }} does not answer the driver's calls. Action:
+            {{ $labels.action }}.
           runbook: docs/alerts.md#gisagentgpuhung
+          runbook_url: docs/alerts.md#gisagentgpuhung
 
       - alert: GisagentGpuAccessLost
         expr: |
@@ -60,31 +88,29 @@ groups:
         annotations:
           summary: "The daemon may no longer open {{ $labels.uuid }} on {{ $labels.instance }}."
           runbook: docs/alerts.md#gisagentgpuaccesslost
+          runbook_url: docs/alerts.md#gisagentgpuaccesslost
 
-      # By the time of the last one: increase() misses a code's first, whose series is new.
-      # From a range, because the series ends if the fault takes the node down.
       - alert: GisagentXidHardware
-        expr: |
-          time() - last_over_time(gisagent_gpu_xid_timestamp_seconds{cause="hardware"}[15m])
-            < 15 * 60
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason="xid", severity="failure"}
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ $labels.uuid }} on {{ $labels.instance }} had XID {{ $labels.xid }}:
-            {{ $labels.meaning }}.
+            {{ $labels.card }} on {{ $labels.instance }} had XID {{ $labels.xid }}:
+            {{ $labels.meaning }}. Action: {{ $labels.action }}.
           runbook: docs/alerts.md#gisagentxidhardware
+          runbook_url: docs/alerts.md#gisagentxidhardware
 
       - alert: GisagentXidOther
-        expr: |
-          time() - last_over_time(gisagent_gpu_xid_timestamp_seconds{cause="other"}[15m])
-            < 15 * 60
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason="xid", severity="warning"}
         labels: {severity: warning}
         annotations:
           summary: >-
-            {{ $labels.uuid }} on {{ $labels.instance }} had XID {{ $labels.xid }}:
-            {{ $labels.meaning }}.
+            {{ $labels.card }} on {{ $labels.instance }} had XID {{ $labels.xid }}:
+            {{ $labels.meaning }}. Action: {{ $labels.action }}.
           runbook: docs/alerts.md#gisagentxidother
+          runbook_url: docs/alerts.md#gisagentxidother
 
+      # No problem of the card's, so it ends by its age. increase() would miss a code's first.
       - alert: GisagentXidApplication
         expr: |
           time() - last_over_time(gisagent_gpu_xid_timestamp_seconds{cause="application"}[15m])
@@ -95,95 +121,154 @@ groups:
             {{ $labels.uuid }} on {{ $labels.instance }} had XID {{ $labels.xid }}:
             {{ $labels.meaning }}.
           runbook: docs/alerts.md#gisagentxidapplication
+          runbook_url: docs/alerts.md#gisagentxidapplication
 
       - alert: GisagentEccUncorrectable
-        expr: increase(gisagent_gpu_ecc_errors_total{type="uncorrectable"}[15m]) > 0
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason="uncorrectable_ecc"}
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ $labels.uuid }} on {{ $labels.instance }} had a new uncorrectable ECC error.
+            {{ $labels.card }} on {{ $labels.instance }} has had an uncorrectable ECC error. Action:
+            {{ $labels.action }}.
           runbook: docs/alerts.md#gisagenteccuncorrectable
+          runbook_url: docs/alerts.md#gisagenteccuncorrectable
 
       - alert: GisagentEccCorrectable
-        expr: increase(gisagent_gpu_ecc_errors_total{type="correctable"}[1h]) > 100
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason="ecc_storm"}
         labels: {severity: warning}
         annotations:
           summary: >-
-            {{ $labels.uuid }} on {{ $labels.instance }} corrected over 100 ECC errors in an hour.
+            {{ $labels.card }} on {{ $labels.instance }} has a storm of corrected ECC errors.
+            Action: {{ $labels.action }}.
           runbook: docs/alerts.md#gisagentecccorrectable
+          runbook_url: docs/alerts.md#gisagentecccorrectable
 
       - alert: GisagentRemapFailed
-        expr: gisagent_gpu_row_remap_failed == 1
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason="row_remap_failed"}
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ $labels.uuid }} on {{ $labels.instance }} could not remap a faulty memory row.
+            {{ $labels.card }} on {{ $labels.instance }} could not remap a faulty memory row.
+            Action: {{ $labels.action }}.
           runbook: docs/alerts.md#gisagentremapfailed
+          runbook_url: docs/alerts.md#gisagentremapfailed
 
       - alert: GisagentRemapPending
-        expr: gisagent_gpu_row_remap_pending == 1 or gisagent_gpu_retired_pages_pending == 1
+        expr: |
+          uuid_reason:gisagent_gpu_problem:primary{reason=~"row_remap_pending|retired_pages_pending"}
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: >-
-            {{ $labels.uuid }} on {{ $labels.instance }} needs a reset to take faulty memory out
-            of use.
+            {{ $labels.card }} on {{ $labels.instance }} still uses faulty memory. Action:
+            {{ $labels.action }}.
           runbook: docs/alerts.md#gisagentremappending
+          runbook_url: docs/alerts.md#gisagentremappending
 
-      # The flag shows only the moment of a scrape, and not every card has the counter.
       - alert: GisagentThermalSlowdown
-        expr: |
-          max without (reason) (
-            rate(gisagent_gpu_slowed_seconds_total{reason="thermal"}[5m]) > 0.1
-              or avg_over_time(gisagent_gpu_slowdown{reason=~".*_thermal"}[5m]) > 0.1
-          )
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason="thermal_slowdown"}
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.uuid }} on {{ $labels.instance }} is slowed by heat."
+          summary: >-
+            {{ $labels.card }} on {{ $labels.instance }} is slowed by heat. Action:
+            {{ $labels.action }}.
           runbook: docs/alerts.md#gisagentthermalslowdown
+          runbook_url: docs/alerts.md#gisagentthermalslowdown
 
       - alert: GisagentHardwareSlowdown
-        expr: max without (reason) (gisagent_gpu_slowdown{reason=~"hardware.*|power_brake"}) == 1
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason="hardware_slowdown"}
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ $labels.uuid }} on {{ $labels.instance }} has its clocks cut by the hardware.
+            {{ $labels.card }} on {{ $labels.instance }} has its clocks cut by the hardware. Action:
+            {{ $labels.action }}.
           runbook: docs/alerts.md#gisagenthardwareslowdown
+          runbook_url: docs/alerts.md#gisagenthardwareslowdown
 
-      # An idle card lowers its link to save power.
       - alert: GisagentPcieDegraded
-        expr: |
-          (
-            gisagent_gpu_pcie_link_width < gisagent_gpu_pcie_link_max_width
-              or gisagent_gpu_pcie_link_generation < gisagent_gpu_pcie_link_max_generation
-          ) and uuid:gisagent_gpu_busy:ratio > 0.5
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason="pcie_narrow"}
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: >-
-            {{ $labels.uuid }} on {{ $labels.instance }} is busy on a narrower or slower PCIe link
-            than it can use.
+            {{ $labels.card }} on {{ $labels.instance }} has too few PCIe lanes under load. Action:
+            {{ $labels.action }}.
           runbook: docs/alerts.md#gisagentpciedegraded
+          runbook_url: docs/alerts.md#gisagentpciedegraded
 
-      # Against its own past, because a card without a bridge has links that are never up.
       - alert: GisagentNvlinkDown
-        expr: gisagent_gpu_nvlink_links_up < max_over_time(gisagent_gpu_nvlink_links_up[1d:5m])
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason=~"nvlinks_lost|expect_nvlinks"}
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $labels.card }} on {{ $labels.instance }} has NVLinks down. Action:
+            {{ $labels.action }}.
+          runbook: docs/alerts.md#gisagentnvlinkdown
+          runbook_url: docs/alerts.md#gisagentnvlinkdown
+
+      - alert: GisagentNvlinkErrors
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason="nvlink_errors"}
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.card }} on {{ $labels.instance }} has NVLink errors. Action:
+            {{ $labels.action }}.
+          runbook: docs/alerts.md#gisagentnvlinkerrors
+          runbook_url: docs/alerts.md#gisagentnvlinkerrors
+
+      # These two take every problem that has no alert of its own.
+      - alert: GisagentGpuFailure
+        expr: |
+          uuid_reason:gisagent_gpu_problem:primary{
+            severity="failure",
+            reason!~"lost|unresponsive|gone|expect_gpus|xid|uncorrectable_ecc|row_remap_failed",
+            reason!~"hardware_slowdown|nvlinks_lost|expect_nvlinks|stress_failed",
+            reason!~"cuda_cannot_start|fabric_not_ready|sxid|expect_driver"
+          }
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $labels.card }} on {{ $labels.instance }} has the failure {{ $labels.reason }}.
+            Action: {{ $labels.action }}.
+          runbook: docs/alerts.md#gisagentgpufailure
+          runbook_url: docs/alerts.md#gisagentgpufailure
+
+      - alert: GisagentGpuWarning
+        expr: |
+          uuid_reason:gisagent_gpu_problem:primary{
+            severity="warning",
+            reason!~"xid|ecc_storm|row_remap_pending|retired_pages_pending",
+            reason!~"thermal_slowdown|pcie_narrow|nvlink_errors"
+          }
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: >-
-            {{ $labels.uuid }} on {{ $labels.instance }} has {{ $value }} NVLinks up, fewer than
-            it had in the last day.
-          runbook: docs/alerts.md#gisagentnvlinkdown
+            {{ $labels.card }} on {{ $labels.instance }} has the warning {{ $labels.reason }}.
+            Action: {{ $labels.action }}.
+          runbook: docs/alerts.md#gisagentgpuwarning
+          runbook_url: docs/alerts.md#gisagentgpuwarning
 
-      - alert: GisagentNvlinkErrors
-        expr: increase(gisagent_gpu_nvlink_errors_total{type="recovery"}[15m]) > 0
-        labels: {severity: warning}
+      # One fault that every card shows, so one alert for the node.
+      - alert: GisagentNodeFailure
+        expr: |
+          group without (uuid, bus_id, card) (
+            uuid_reason:gisagent_gpu_problem:primary{
+              reason=~"cuda_cannot_start|fabric_not_ready|sxid|expect_driver"
+            }
+          )
+        for: 1m
+        labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.uuid }} on {{ $labels.instance }} had to recover an NVLink."
-          runbook: docs/alerts.md#gisagentnvlinkerrors
+          summary: >-
+            {{ $labels.instance }} has the failure {{ $labels.reason }}. Action:
+            {{ $labels.action }}.
+          runbook: docs/alerts.md#gisagentnodefailure
+          runbook_url: docs/alerts.md#gisagentnodefailure
 
       - alert: GisagentMappingConflict
         expr: gisagent_mapping_conflicts > 0
@@ -192,6 +277,7 @@ groups:
         annotations:
           summary: "The sources on {{ $labels.instance }} disagree about which GPU is which."
           runbook: docs/alerts.md#gisagentmappingconflict
+          runbook_url: docs/alerts.md#gisagentmappingconflict
 
       # The second half sees a change across a reboot, which the daemon cannot count.
       - alert: GisagentMappingChanged
@@ -209,6 +295,7 @@ groups:
         annotations:
           summary: "A GPU on {{ $labels.instance }} came, went or was renumbered."
           runbook: docs/alerts.md#gisagentmappingchanged
+          runbook_url: docs/alerts.md#gisagentmappingchanged
 
       - alert: GisagentDaemonDown
         expr: |
@@ -219,6 +306,7 @@ groups:
         annotations:
           summary: "The daemon on {{ $labels.instance }} cannot be scraped."
           runbook: docs/alerts.md#gisagentdaemondown
+          runbook_url: docs/alerts.md#gisagentdaemondown
 
       - alert: GisagentSourceDown
         expr: |
@@ -229,6 +317,7 @@ groups:
         annotations:
           summary: "{{ $labels.source }} does not answer on {{ $labels.instance }}."
           runbook: docs/alerts.md#gisagentsourcedown
+          runbook_url: docs/alerts.md#gisagentsourcedown
 
       - alert: GisagentSamplesStale
         expr: |
@@ -239,6 +328,7 @@ groups:
         annotations:
           summary: "The daemon on {{ $labels.instance }} takes no new readings."
           runbook: docs/alerts.md#gisagentsamplesstale
+          runbook_url: docs/alerts.md#gisagentsamplesstale
 
       - alert: GisagentLeftPaused
         expr: gisagent_paused == 1
@@ -247,6 +337,7 @@ groups:
         annotations:
           summary: "The daemon on {{ $labels.instance }} has been paused for an hour."
           runbook: docs/alerts.md#gisagentleftpaused
+          runbook_url: docs/alerts.md#gisagentleftpaused
 
       - alert: GisagentIdleAllocation
         expr: |
@@ -259,13 +350,22 @@ groups:
             Job {{ $labels.job_id }} has left {{ $labels.uuid }} on {{ $labels.instance }} idle
             for an hour.
           runbook: docs/alerts.md#gisagentidleallocation
+          runbook_url: docs/alerts.md#gisagentidleallocation
 
+      # A run also fails for what is no problem of health, such as a slow card.
       - alert: GisagentStressFailed
-        expr: gisagent_stress_result{result="fail"} == 1
+        expr: |
+          uuid_reason:gisagent_gpu_problem:primary{reason="stress_failed"}
+            or (
+              gisagent_stress_result{result="fail"} == 1
+                unless on (instance, uuid) uuid_reason:gisagent_gpu_problem:primary{severity="failure"}
+            )
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.uuid }} on {{ $labels.instance }} failed its last stress run."
+          summary: >-
+            {{ or $labels.card $labels.uuid }} on {{ $labels.instance }} failed a stress run.
           runbook: docs/alerts.md#gisagentstressfailed
+          runbook_url: docs/alerts.md#gisagentstressfailed
 
       - alert: GisagentStressInconclusive
         expr: gisagent_stress_result{result="inconclusive"} == 1
@@ -275,3 +375,4 @@ groups:
             {{ $labels.uuid }} on {{ $labels.instance }} could not be tested by its last stress
             run.
           runbook: docs/alerts.md#gisagentstressinconclusive
+          runbook_url: docs/alerts.md#gisagentstressinconclusive

@@ -2,21 +2,373 @@
 rule_files: [rules.yml]
 evaluation_interval: 1m
 tests:
-  - name: a lost card is named, once
+  - name: unresponsive fires for as long as it lasts
     interval: 1m
     input_series:
-      - series: 'gisagent_gpu_state{instance="n1", uuid="GPU-a", state="lost"}'
-        values: 1x5
-      - series: 'gisagent_gpus{instance="n1", state="lost"}'
-        values: 1x5
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="unresponsive", severity="failure", action="reboot", primary="true"}'
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: GisagentGpuHung
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: unresponsive, action: reboot}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 does not answer the driver's calls. Action: reboot."
+              runbook: docs/alerts.md#gisagentgpuhung
+              runbook_url: docs/alerts.md#gisagentgpuhung
+      - {alertname: GisagentGpuHung, eval_time: 31m, exp_alerts: []}
+
+  - name: uncorrectable_ecc fires for as long as it lasts
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="uncorrectable_ecc", severity="failure", action="reset", primary="true"}'
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: GisagentEccUncorrectable
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: uncorrectable_ecc, action: reset}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 has had an uncorrectable ECC error. Action: reset."
+              runbook: docs/alerts.md#gisagenteccuncorrectable
+              runbook_url: docs/alerts.md#gisagenteccuncorrectable
+      - {alertname: GisagentEccUncorrectable, eval_time: 31m, exp_alerts: []}
+
+  - name: ecc_storm fires for as long as it lasts
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="ecc_storm", severity="warning", action="inspect", primary="true"}'
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: GisagentEccCorrectable
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: ecc_storm, action: inspect}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 has a storm of corrected ECC errors. Action: inspect."
+              runbook: docs/alerts.md#gisagentecccorrectable
+              runbook_url: docs/alerts.md#gisagentecccorrectable
+      - {alertname: GisagentEccCorrectable, eval_time: 31m, exp_alerts: []}
+
+  - name: row_remap_failed fires for as long as it lasts
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="row_remap_failed", severity="failure", action="replace", primary="true"}'
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: GisagentRemapFailed
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: row_remap_failed, action: replace}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 could not remap a faulty memory row. Action: replace."
+              runbook: docs/alerts.md#gisagentremapfailed
+              runbook_url: docs/alerts.md#gisagentremapfailed
+      - {alertname: GisagentRemapFailed, eval_time: 31m, exp_alerts: []}
+
+  - name: row_remap_pending fires for as long as it lasts
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="row_remap_pending", severity="warning", action="reset", primary="true"}'
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: GisagentRemapPending
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: row_remap_pending, action: reset}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 still uses faulty memory. Action: reset."
+              runbook: docs/alerts.md#gisagentremappending
+              runbook_url: docs/alerts.md#gisagentremappending
+      - {alertname: GisagentRemapPending, eval_time: 31m, exp_alerts: []}
+
+  - name: thermal_slowdown fires for as long as it lasts
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="thermal_slowdown", severity="warning", action="inspect", primary="true"}'
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: GisagentThermalSlowdown
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: thermal_slowdown, action: inspect}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 is slowed by heat. Action: inspect."
+              runbook: docs/alerts.md#gisagentthermalslowdown
+              runbook_url: docs/alerts.md#gisagentthermalslowdown
+      - {alertname: GisagentThermalSlowdown, eval_time: 31m, exp_alerts: []}
+
+  - name: hardware_slowdown fires for as long as it lasts
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="hardware_slowdown", severity="failure", action="inspect", primary="true"}'
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: GisagentHardwareSlowdown
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: hardware_slowdown, action: inspect}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 has its clocks cut by the hardware. Action: inspect."
+              runbook: docs/alerts.md#gisagenthardwareslowdown
+              runbook_url: docs/alerts.md#gisagenthardwareslowdown
+      - {alertname: GisagentHardwareSlowdown, eval_time: 31m, exp_alerts: []}
+
+  - name: pcie_narrow fires for as long as it lasts
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="pcie_narrow", severity="warning", action="inspect", primary="true"}'
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: GisagentPcieDegraded
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: pcie_narrow, action: inspect}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 has too few PCIe lanes under load. Action: inspect."
+              runbook: docs/alerts.md#gisagentpciedegraded
+              runbook_url: docs/alerts.md#gisagentpciedegraded
+      - {alertname: GisagentPcieDegraded, eval_time: 31m, exp_alerts: []}
+
+  - name: nvlinks_lost fires for as long as it lasts
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="nvlinks_lost", severity="failure", action="inspect", primary="true"}'
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: GisagentNvlinkDown
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: nvlinks_lost, action: inspect}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 has NVLinks down. Action: inspect."
+              runbook: docs/alerts.md#gisagentnvlinkdown
+              runbook_url: docs/alerts.md#gisagentnvlinkdown
+      - {alertname: GisagentNvlinkDown, eval_time: 31m, exp_alerts: []}
+
+  - name: nvlink_errors fires for as long as it lasts
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="nvlink_errors", severity="warning", action="inspect", primary="true"}'
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: GisagentNvlinkErrors
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: nvlink_errors, action: inspect}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 has NVLink errors. Action: inspect."
+              runbook: docs/alerts.md#gisagentnvlinkerrors
+              runbook_url: docs/alerts.md#gisagentnvlinkerrors
+      - {alertname: GisagentNvlinkErrors, eval_time: 31m, exp_alerts: []}
+
+  - name: lost fires for as long as it lasts
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="lost", severity="failure", action="reboot", primary="true"}'
+        values: 1x30 stale
     alert_rule_test:
       - alertname: GisagentGpuLost
-        eval_time: 5m
+        eval_time: 30m
         exp_alerts:
-          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, state: lost}
+          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: lost, action: reboot}
             exp_annotations:
-              summary: "GPU-a on n1 is lost."
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 is lost."
               runbook: docs/alerts.md#gisagentgpulost
+              runbook_url: docs/alerts.md#gisagentgpulost
+      - {alertname: GisagentGpuLost, eval_time: 31m, exp_alerts: []}
+
+  - name: stress_failed fires for as long as it lasts
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="stress_failed", severity="failure", action="replace", primary="true"}'
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: GisagentStressFailed
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: stress_failed, action: replace}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 failed a stress run."
+              runbook: docs/alerts.md#gisagentstressfailed
+              runbook_url: docs/alerts.md#gisagentstressfailed
+      - {alertname: GisagentStressFailed, eval_time: 31m, exp_alerts: []}
+
+  - name: reset_required fires for as long as it lasts
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="reset_required", severity="failure", action="reset", primary="true"}'
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: GisagentGpuFailure
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: reset_required, action: reset}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 has the failure reset_required. Action: reset."
+              runbook: docs/alerts.md#gisagentgpufailure
+              runbook_url: docs/alerts.md#gisagentgpufailure
+      - {alertname: GisagentGpuFailure, eval_time: 31m, exp_alerts: []}
+
+  - name: inforom_corrupt fires for as long as it lasts
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="inforom_corrupt", severity="warning", action="inspect", primary="true"}'
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: GisagentGpuWarning
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: inforom_corrupt, action: inspect}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 has the warning inforom_corrupt. Action: inspect."
+              runbook: docs/alerts.md#gisagentgpuwarning
+              runbook_url: docs/alerts.md#gisagentgpuwarning
+      - {alertname: GisagentGpuWarning, eval_time: 31m, exp_alerts: []}
+
+  - name: a card that falls off the bus pages once
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="xid", severity="failure", action="reboot", xid="79", meaning="the GPU fell off the bus", primary="true"}'
+        values: 1x30
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="lost", severity="failure", action="reboot", primary="false"}'
+        values: 1x30
+      - {series: 'gisagent_gpus{instance="n1", state="lost"}', values: 1x30}
+      - {series: 'gisagent_gpu_state{instance="n1", uuid="GPU-a", state="lost"}', values: 1x30}
+      - {series: 'gisagent_stress_result{instance="n1", uuid="GPU-a", result="fail"}', values: 1x30}
+    alert_rule_test:
+      - alertname: GisagentXidHardware
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: xid, action: reboot, xid: "79", meaning: the GPU fell off the bus}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 had XID 79: the GPU fell off the bus. Action: reboot."
+              runbook: docs/alerts.md#gisagentxidhardware
+              runbook_url: docs/alerts.md#gisagentxidhardware
+      - {alertname: GisagentGpuLost, eval_time: 30m, exp_alerts: []}
+      - {alertname: GisagentGpuFailure, eval_time: 30m, exp_alerts: []}
+      - {alertname: GisagentXidOther, eval_time: 30m, exp_alerts: []}
+      - {alertname: GisagentStressFailed, eval_time: 30m, exp_alerts: []}
+    promql_expr_test:
+      - expr: count(uuid_reason:gisagent_gpu_problem:primary)
+        eval_time: 30m
+        exp_samples: [{labels: '{}', value: 1}]
+
+  - name: a problem stands while its node is down or paused, until the card is judged again
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="xid", severity="failure", action="reboot", xid="79", meaning="the GPU fell off the bus", primary="true"}'
+        values: 1 stale
+      - {series: 'up{instance="n1"}', values: 1 0x19 1x20}
+      - {series: 'gisagent_gpu_health{instance="n1", uuid="GPU-a", state="unknown"}', values: _x21 1x9 0x9}
+      - {series: 'gisagent_gpu_health{instance="n1", uuid="GPU-a", state="healthy"}', values: _x21 0x9 1x9}
+    alert_rule_test:
+      - alertname: GisagentXidHardware
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: xid, action: reboot, xid: "79", meaning: the GPU fell off the bus}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 had XID 79: the GPU fell off the bus. Action: reboot."
+              runbook: docs/alerts.md#gisagentxidhardware
+              runbook_url: docs/alerts.md#gisagentxidhardware
+      - alertname: GisagentXidHardware
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: xid, action: reboot, xid: "79", meaning: the GPU fell off the bus}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 had XID 79: the GPU fell off the bus. Action: reboot."
+              runbook: docs/alerts.md#gisagentxidhardware
+              runbook_url: docs/alerts.md#gisagentxidhardware
+      - {alertname: GisagentXidHardware, eval_time: 31m, exp_alerts: []}
+
+  - name: a problem ends when its node is no longer scraped
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="xid", severity="failure", action="reboot", xid="79", meaning="the GPU fell off the bus", primary="true"}'
+        values: 1 stale
+      - {series: 'up{instance="n1"}', values: 1 0x9 stale}
+    alert_rule_test:
+      - {alertname: GisagentXidHardware, eval_time: 12m, exp_alerts: []}
+
+  - name: a contained error pages no one
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="xid", severity="warning", action="restart_program", xid="94", meaning="contained ECC error", primary="true"}'
+        values: 1x30
+    alert_rule_test:
+      - alertname: GisagentXidOther
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, bus_id: "0000:17:00.0", card: "GPU 3 (0000:17:00.0, serial 165)", reason: xid, action: restart_program, xid: "94", meaning: contained ECC error}
+            exp_annotations:
+              summary: "GPU 3 (0000:17:00.0, serial 165) on n1 had XID 94: contained ECC error. Action: restart_program."
+              runbook: docs/alerts.md#gisagentxidother
+              runbook_url: docs/alerts.md#gisagentxidother
+      - {alertname: GisagentXidHardware, eval_time: 30m, exp_alerts: []}
+
+  - name: a fabric that is down pages once for all its cards
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="fabric_not_ready", severity="failure", action="inspect", primary="true"}'
+        values: 1x30 stale
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-b", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="fabric_not_ready", severity="failure", action="inspect", primary="true"}'
+        values: 1x30 stale
+    alert_rule_test:
+      - alertname: GisagentNodeFailure
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1, reason: fabric_not_ready, action: inspect}
+            exp_annotations:
+              summary: "n1 has the failure fabric_not_ready. Action: inspect."
+              runbook: docs/alerts.md#gisagentnodefailure
+              runbook_url: docs/alerts.md#gisagentnodefailure
+      - {alertname: GisagentGpuFailure, eval_time: 30m, exp_alerts: []}
+      - {alertname: GisagentNodeFailure, eval_time: 31m, exp_alerts: []}
+
+  - name: a card that both the daemon and Prometheus miss pages once
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", reason="gone", severity="failure", action="reboot", primary="true"}'
+        values: _x5 1x20
+      - {series: 'gisagent_gpus{instance="n1", state="ok"}', values: 8x4 7x20}
+    alert_rule_test:
+      - alertname: GisagentGpuMissing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1}
+            exp_annotations:
+              summary: "n1 has fewer GPUs than it should."
+              runbook: docs/alerts.md#gisagentgpumissing
+              runbook_url: docs/alerts.md#gisagentgpumissing
+
+  - name: a card is missed after a day too, until expect_gpus says that it was taken out
+    interval: 4m
+    input_series:
+      - {series: 'gisagent_gpus{instance="n1", state="ok"}', values: 8x2 7x400}
+      - {series: 'gisagent_gpus_expected{instance="n1"}', values: _x390 7x10}
+    alert_rule_test:
+      - alertname: GisagentGpuMissing
+        eval_time: 25h
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1}
+            exp_annotations:
+              summary: "n1 has fewer GPUs than it should."
+              runbook: docs/alerts.md#gisagentgpumissing
+              runbook_url: docs/alerts.md#gisagentgpumissing
+      - {alertname: GisagentGpuMissing, eval_time: 1570m, exp_alerts: []}
+    promql_expr_test:
+      - expr: max(instance:gisagent_gpus:expected)
+        eval_time: 25h
+        exp_samples: [{labels: '{}', value: 8}]
+
+  - name: readings alone raise nothing, such as x8 of x16 under load
+    interval: 1m
+    input_series:
+      - {series: 'gisagent_gpu_pcie_link_width{instance="n1", uuid="GPU-a"}', values: 8x30}
+      - {series: 'gisagent_gpu_pcie_link_max_width{instance="n1", uuid="GPU-a"}', values: 16x30}
+      - {series: 'gisagent_gpu_utilization_ratio{instance="n1", uuid="GPU-a"}', values: 1x30}
+    alert_rule_test:
+      - {alertname: GisagentPcieDegraded, eval_time: 30m, exp_alerts: []}
 
   - name: a lost card without a UUID is reported too
     interval: 1m
@@ -31,6 +383,7 @@ tests:
             exp_annotations:
               summary: "A GPU on n1 is lost."
               runbook: docs/alerts.md#gisagentgpulost
+              runbook_url: docs/alerts.md#gisagentgpulost
 
   - name: healthy cards are not lost
     interval: 1m
@@ -54,8 +407,9 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: n1}
             exp_annotations:
-              summary: "n1 has 7 GPUs, fewer than it had in the last day."
+              summary: "n1 has fewer GPUs than it should."
               runbook: docs/alerts.md#gisagentgpumissing
+              runbook_url: docs/alerts.md#gisagentgpumissing
 
   - name: a card that is known to be lost is not also missing
     interval: 1m
@@ -66,21 +420,6 @@ tests:
         values: 0x5 1x19
     alert_rule_test:
       - {alertname: GisagentGpuMissing, eval_time: 25m, exp_alerts: []}
-
-  - name: a card that stays silent is hung, and one slow answer is not
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_state{instance="n1", uuid="GPU-a", state="unresponsive"}'
-        values: 1 stale _x3 1x5
-    alert_rule_test:
-      - {alertname: GisagentGpuHung, eval_time: 3m, exp_alerts: []}
-      - alertname: GisagentGpuHung
-        eval_time: 10m
-        exp_alerts:
-          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, state: unresponsive}
-            exp_annotations:
-              summary: "GPU-a on n1 does not answer the driver's calls."
-              runbook: docs/alerts.md#gisagentgpuhung
 
   - name: a card that could be opened before is missed
     interval: 1m
@@ -97,6 +436,7 @@ tests:
             exp_annotations:
               summary: "The daemon may no longer open GPU-a on n1."
               runbook: docs/alerts.md#gisagentgpuaccesslost
+              runbook_url: docs/alerts.md#gisagentgpuaccesslost
 
   - name: a card that was always hidden is not
     interval: 1m
@@ -106,89 +446,6 @@ tests:
     alert_rule_test:
       - {alertname: GisagentGpuAccessLost, eval_time: 12m, exp_alerts: []}
 
-  - name: an XID stands its time though the node goes down after one scrape
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_xid_timestamp_seconds{instance="n1", uuid="GPU-a", xid="79", cause="hardware", meaning="the GPU fell off the bus"}'
-        values: _ 60 stale
-      - series: 'gisagent_gpu_xid_timestamp_seconds{instance="n1", uuid="GPU-a", xid="94", cause="other", meaning="contained ECC error"}'
-        values: _ 60 stale
-      - series: 'gisagent_gpu_xid_timestamp_seconds{instance="n1", uuid="GPU-a", xid="31", cause="application", meaning="memory page fault"}'
-        values: _ 60 stale
-    alert_rule_test:
-      - alertname: GisagentXidHardware
-        eval_time: 14m
-        exp_alerts:
-          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, xid: "79", cause: hardware, meaning: the GPU fell off the bus}
-            exp_annotations:
-              summary: "GPU-a on n1 had XID 79: the GPU fell off the bus."
-              runbook: docs/alerts.md#gisagentxidhardware
-      - {alertname: GisagentXidHardware, eval_time: 17m, exp_alerts: []}
-      - alertname: GisagentXidOther
-        eval_time: 14m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, xid: "94", cause: other, meaning: contained ECC error}
-            exp_annotations:
-              summary: "GPU-a on n1 had XID 94: contained ECC error."
-              runbook: docs/alerts.md#gisagentxidother
-      - {alertname: GisagentXidOther, eval_time: 17m, exp_alerts: []}
-      - alertname: GisagentXidApplication
-        eval_time: 14m
-        exp_alerts:
-          - exp_labels: {severity: info, instance: n1, uuid: GPU-a, xid: "31", cause: application, meaning: memory page fault}
-            exp_annotations:
-              summary: "GPU-a on n1 had XID 31: memory page fault."
-              runbook: docs/alerts.md#gisagentxidapplication
-      - {alertname: GisagentXidApplication, eval_time: 17m, exp_alerts: []}
-
-  - name: an XID fires, clears, and fires when it comes again; one of another cause does not
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_xid_timestamp_seconds{instance="n1", uuid="GPU-a", xid="79", cause="hardware", meaning="the GPU fell off the bus"}'
-        values: _ 60x28 1800x5
-      - series: 'gisagent_gpu_xid_timestamp_seconds{instance="n1", uuid="GPU-a", xid="31", cause="application", meaning="memory page fault"}'
-        values: _ 60x28 1800x5
-    alert_rule_test:
-      - alertname: GisagentXidHardware
-        eval_time: 2m
-        exp_alerts:
-          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, xid: "79", cause: hardware, meaning: the GPU fell off the bus}
-            exp_annotations:
-              summary: "GPU-a on n1 had XID 79: the GPU fell off the bus."
-              runbook: docs/alerts.md#gisagentxidhardware
-      - {alertname: GisagentXidHardware, eval_time: 20m, exp_alerts: []}
-      - alertname: GisagentXidHardware
-        eval_time: 31m
-        exp_alerts:
-          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, xid: "79", cause: hardware, meaning: the GPU fell off the bus}
-            exp_annotations:
-              summary: "GPU-a on n1 had XID 79: the GPU fell off the bus."
-              runbook: docs/alerts.md#gisagentxidhardware
-
-  - name: an XID fires, clears, and fires when it comes again; one of another cause does not
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_xid_timestamp_seconds{instance="n1", uuid="GPU-a", xid="94", cause="other", meaning="contained ECC error"}'
-        values: _ 60x28 1800x5
-      - series: 'gisagent_gpu_xid_timestamp_seconds{instance="n1", uuid="GPU-a", xid="79", cause="hardware", meaning="the GPU fell off the bus"}'
-        values: _ 60x28 1800x5
-    alert_rule_test:
-      - alertname: GisagentXidOther
-        eval_time: 2m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, xid: "94", cause: other, meaning: contained ECC error}
-            exp_annotations:
-              summary: "GPU-a on n1 had XID 94: contained ECC error."
-              runbook: docs/alerts.md#gisagentxidother
-      - {alertname: GisagentXidOther, eval_time: 20m, exp_alerts: []}
-      - alertname: GisagentXidOther
-        eval_time: 31m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, xid: "94", cause: other, meaning: contained ECC error}
-            exp_annotations:
-              summary: "GPU-a on n1 had XID 94: contained ECC error."
-              runbook: docs/alerts.md#gisagentxidother
-
   - name: an XID fires, clears, and fires when it comes again; one of another cause does not
     interval: 1m
     input_series:
@@ -204,6 +461,7 @@ tests:
             exp_annotations:
               summary: "GPU-a on n1 had XID 31: memory page fault."
               runbook: docs/alerts.md#gisagentxidapplication
+              runbook_url: docs/alerts.md#gisagentxidapplication
       - {alertname: GisagentXidApplication, eval_time: 20m, exp_alerts: []}
       - alertname: GisagentXidApplication
         eval_time: 31m
@@ -212,203 +470,7 @@ tests:
             exp_annotations:
               summary: "GPU-a on n1 had XID 31: memory page fault."
               runbook: docs/alerts.md#gisagentxidapplication
-
-  - name: old errors and a reset are no news, and a new error is
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_ecc_errors_total{instance="n1", uuid="GPU-a", type="uncorrectable"}'
-        values: 3x9 0x9 1x5
-    alert_rule_test:
-      - {alertname: GisagentEccUncorrectable, eval_time: 9m, exp_alerts: []}
-      - {alertname: GisagentEccUncorrectable, eval_time: 15m, exp_alerts: []}
-      - alertname: GisagentEccUncorrectable
-        eval_time: 22m
-        exp_alerts:
-          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, type: uncorrectable}
-            exp_annotations:
-              summary: "GPU-a on n1 had a new uncorrectable ECC error."
-              runbook: docs/alerts.md#gisagenteccuncorrectable
-
-  - name: a few corrected errors are normal, and a stream is not
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_ecc_errors_total{instance="n1", uuid="GPU-a", type="correctable"}'
-        values: 0+1x60 70+10x20
-    alert_rule_test:
-      - {alertname: GisagentEccCorrectable, eval_time: 60m, exp_alerts: []}
-      - alertname: GisagentEccCorrectable
-        eval_time: 80m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, type: correctable}
-            exp_annotations:
-              summary: "GPU-a on n1 corrected over 100 ECC errors in an hour."
-              runbook: docs/alerts.md#gisagentecccorrectable
-
-  - name: a failed remap fires
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_row_remap_failed{instance="n1", uuid="GPU-a"}'
-        values: 0x4 1x4
-    alert_rule_test:
-      - {alertname: GisagentRemapFailed, eval_time: 4m, exp_alerts: []}
-      - alertname: GisagentRemapFailed
-        eval_time: 6m
-        exp_alerts:
-          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a}
-            exp_annotations:
-              summary: "GPU-a on n1 could not remap a faulty memory row."
-              runbook: docs/alerts.md#gisagentremapfailed
-
-  - name: a pending remap fires
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_row_remap_pending{instance="n1", uuid="GPU-a"}'
-        values: 0x9 1x9
-    alert_rule_test:
-      - {alertname: GisagentRemapPending, eval_time: 9m, exp_alerts: []}
-      - alertname: GisagentRemapPending
-        eval_time: 16m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a}
-            exp_annotations:
-              summary: "GPU-a on n1 needs a reset to take faulty memory out of use."
-              runbook: docs/alerts.md#gisagentremappending
-
-  - name: a page that waits to be retired fires
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_retired_pages_pending{instance="n1", uuid="GPU-a"}'
-        values: 0x9 1x9
-    alert_rule_test:
-      - {alertname: GisagentRemapPending, eval_time: 9m, exp_alerts: []}
-      - alertname: GisagentRemapPending
-        eval_time: 16m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a}
-            exp_annotations:
-              summary: "GPU-a on n1 needs a reset to take faulty memory out of use."
-              runbook: docs/alerts.md#gisagentremappending
-
-  - name: heat is seen by the flag, and power capping is not heat
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_slowdown{instance="n1", uuid="GPU-a", reason="power"}'
-        values: 1x40
-      - series: 'gisagent_gpu_slowdown{instance="n1", uuid="GPU-a", reason="software_thermal"}'
-        values: 0x19 1x20
-    alert_rule_test:
-      - {alertname: GisagentThermalSlowdown, eval_time: 19m, exp_alerts: []}
-      - alertname: GisagentThermalSlowdown
-        eval_time: 35m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a}
-            exp_annotations:
-              summary: "GPU-a on n1 is slowed by heat."
-              runbook: docs/alerts.md#gisagentthermalslowdown
-
-  - name: heat between scrapes is seen by the counter
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_slowed_seconds_total{instance="n1", uuid="GPU-a", reason="thermal"}'
-        values: 0+1x19 40+20x20
-    alert_rule_test:
-      - {alertname: GisagentThermalSlowdown, eval_time: 19m, exp_alerts: []}
-      - alertname: GisagentThermalSlowdown
-        eval_time: 38m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a}
-            exp_annotations:
-              summary: "GPU-a on n1 is slowed by heat."
-              runbook: docs/alerts.md#gisagentthermalslowdown
-
-  - name: the power brake fires once, and a moment's flag does not
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_slowdown{instance="n1", uuid="GPU-a", reason="hardware"}'
-        values: 0 1 0x2 1x5
-      - series: 'gisagent_gpu_slowdown{instance="n1", uuid="GPU-a", reason="power_brake"}'
-        values: 0x4 1x5
-    alert_rule_test:
-      - {alertname: GisagentHardwareSlowdown, eval_time: 1m, exp_alerts: []}
-      - alertname: GisagentHardwareSlowdown
-        eval_time: 9m
-        exp_alerts:
-          - exp_labels: {severity: critical, instance: n1, uuid: GPU-a}
-            exp_annotations:
-              summary: "GPU-a on n1 has its clocks cut by the hardware."
-              runbook: docs/alerts.md#gisagenthardwareslowdown
-
-  - name: a low generation counts only under load
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_pcie_link_generation{instance="n1", uuid="GPU-a"}'
-        values: 1x30
-      - series: 'gisagent_gpu_pcie_link_max_generation{instance="n1", uuid="GPU-a"}'
-        values: 5x30
-      - series: 'gisagent_gpu_utilization_ratio{instance="n1", uuid="GPU-a"}'
-        values: 0x14 1x15
-    alert_rule_test:
-      - {alertname: GisagentPcieDegraded, eval_time: 14m, exp_alerts: []}
-      - alertname: GisagentPcieDegraded
-        eval_time: 28m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a}
-            exp_annotations:
-              summary: "GPU-a on n1 is busy on a narrower or slower PCIe link than it can use."
-              runbook: docs/alerts.md#gisagentpciedegraded
-
-  - name: lost lanes count, under MIG too
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_pcie_link_width{instance="n1", uuid="GPU-a"}'
-        values: 16x14 8x15
-      - series: 'gisagent_gpu_pcie_link_max_width{instance="n1", uuid="GPU-a"}'
-        values: 16x30
-      - series: 'gisagent_gpu_graphics_activity_ratio{instance="n1", uuid="GPU-a"}'
-        values: 1x30
-    alert_rule_test:
-      - {alertname: GisagentPcieDegraded, eval_time: 14m, exp_alerts: []}
-      - alertname: GisagentPcieDegraded
-        eval_time: 28m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a}
-            exp_annotations:
-              summary: "GPU-a on n1 is busy on a narrower or slower PCIe link than it can use."
-              runbook: docs/alerts.md#gisagentpciedegraded
-
-  - name: a link that goes down fires, and links that were never up do not
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_nvlink_links_up{instance="n1", uuid="GPU-a"}'
-        values: 18x9 17x9
-      - series: 'gisagent_gpu_nvlink_links_up{instance="n1", uuid="GPU-b"}'
-        values: 0x19
-    alert_rule_test:
-      - {alertname: GisagentNvlinkDown, eval_time: 9m, exp_alerts: []}
-      - alertname: GisagentNvlinkDown
-        eval_time: 17m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a}
-            exp_annotations:
-              summary: "GPU-a on n1 has 17 NVLinks up, fewer than it had in the last day."
-              runbook: docs/alerts.md#gisagentnvlinkdown
-
-  - name: a recovery fires, and replays do not
-    interval: 1m
-    input_series:
-      - series: 'gisagent_gpu_nvlink_errors_total{instance="n1", uuid="GPU-a", type="recovery"}'
-        values: 2x9 3x5
-      - series: 'gisagent_gpu_nvlink_errors_total{instance="n1", uuid="GPU-a", type="replay"}'
-        values: 0+5x15
-    alert_rule_test:
-      - {alertname: GisagentNvlinkErrors, eval_time: 9m, exp_alerts: []}
-      - alertname: GisagentNvlinkErrors
-        eval_time: 12m
-        exp_alerts:
-          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, type: recovery}
-            exp_annotations:
-              summary: "GPU-a on n1 had to recover an NVLink."
-              runbook: docs/alerts.md#gisagentnvlinkerrors
+              runbook_url: docs/alerts.md#gisagentxidapplication
 
   - name: a conflict that lasts fires
     interval: 1m
@@ -424,6 +486,7 @@ tests:
             exp_annotations:
               summary: "The sources on n1 disagree about which GPU is which."
               runbook: docs/alerts.md#gisagentmappingconflict
+              runbook_url: docs/alerts.md#gisagentmappingconflict
 
   - name: a change that the daemon counts fires, and clears
     interval: 1m
@@ -439,6 +502,7 @@ tests:
             exp_annotations:
               summary: "A GPU on n1 came, went or was renumbered."
               runbook: docs/alerts.md#gisagentmappingchanged
+              runbook_url: docs/alerts.md#gisagentmappingchanged
       - {alertname: GisagentMappingChanged, eval_time: 45m, exp_alerts: []}
 
   - name: a minor that changes across a reboot fires
@@ -456,6 +520,7 @@ tests:
             exp_annotations:
               summary: "A GPU on n1 came, went or was renumbered."
               runbook: docs/alerts.md#gisagentmappingchanged
+              runbook_url: docs/alerts.md#gisagentmappingchanged
 
   - name: a source that takes its number away changes nothing
     interval: 1m
@@ -485,6 +550,7 @@ tests:
             exp_annotations:
               summary: "The daemon on n1 cannot be scraped."
               runbook: docs/alerts.md#gisagentdaemondown
+              runbook_url: docs/alerts.md#gisagentdaemondown
 
   - name: a daemon that never started fires
     interval: 1m
@@ -500,6 +566,7 @@ tests:
             exp_annotations:
               summary: "The daemon on n1 cannot be scraped."
               runbook: docs/alerts.md#gisagentdaemondown
+              runbook_url: docs/alerts.md#gisagentdaemondown
 
   - name: a source counts only if it is expected, and not during a pause
     interval: 1m
@@ -520,6 +587,7 @@ tests:
             exp_annotations:
               summary: "dcgm does not answer on n1."
               runbook: docs/alerts.md#gisagentsourcedown
+              runbook_url: docs/alerts.md#gisagentsourcedown
 
   - name: old readings fire, but not during a pause
     interval: 1m
@@ -540,6 +608,7 @@ tests:
             exp_annotations:
               summary: "The daemon on n1 takes no new readings."
               runbook: docs/alerts.md#gisagentsamplesstale
+              runbook_url: docs/alerts.md#gisagentsamplesstale
 
   - name: a long interval is not staleness
     interval: 1m
@@ -565,6 +634,7 @@ tests:
             exp_annotations:
               summary: "The daemon on n1 has been paused for an hour."
               runbook: docs/alerts.md#gisagentleftpaused
+              runbook_url: docs/alerts.md#gisagentleftpaused
 
   - name: an idle GPU fires after an hour and until its job ends; a busy one never
     interval: 1m
@@ -588,6 +658,7 @@ tests:
             exp_annotations:
               summary: "Job 42 has left GPU-a on n1 idle for an hour."
               runbook: docs/alerts.md#gisagentidleallocation
+              runbook_url: docs/alerts.md#gisagentidleallocation
       - {alertname: GisagentIdleAllocation, eval_time: 71m, exp_alerts: []}
 
   - name: the verdict fail stands until a run passes
@@ -603,8 +674,9 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: n1, uuid: GPU-a, result: fail}
             exp_annotations:
-              summary: "GPU-a on n1 failed its last stress run."
+              summary: "GPU-a on n1 failed a stress run."
               runbook: docs/alerts.md#gisagentstressfailed
+              runbook_url: docs/alerts.md#gisagentstressfailed
       - {alertname: GisagentStressFailed, eval_time: 7m, exp_alerts: []}
 
   - name: the verdict inconclusive stands until a run passes
@@ -622,6 +694,7 @@ tests:
             exp_annotations:
               summary: "GPU-a on n1 could not be tested by its last stress run."
               runbook: docs/alerts.md#gisagentstressinconclusive
+              runbook_url: docs/alerts.md#gisagentstressinconclusive
       - {alertname: GisagentStressInconclusive, eval_time: 7m, exp_alerts: []}
 
   - name: the recorded series add up by node and by job

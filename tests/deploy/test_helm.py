@@ -162,6 +162,16 @@ def test_long_and_alike_names_give_valid_and_distinct_jobs():
     assert len({item["metadata"]["name"] for item in items if item["kind"] == "Job"}) == 2
 
 
+def test_the_runbook_links_lead_to_the_sites_copy_of_the_docs():
+    found = rendered(f"{MONITORING},prometheusRule.docsUrl=https://example.org/docs/")
+    alerts = [
+        rule for rule in found["PrometheusRule"]["spec"]["groups"][0]["rules"] if "alert" in rule
+    ]
+    assert {rule["annotations"]["runbook_url"].split("#")[0] for rule in alerts} == {
+        "https://example.org/docs/alerts.md"
+    }
+
+
 def test_the_rules_and_dashboards_come_through_helm_unchanged():
     found = rendered(MONITORING)
     rules = yaml.safe_load((DEPLOY / "prometheus/rules.yml").read_text())

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import yaml
 
-from gisagent.health.xids import describe_xid
+from gisagent.health.rules import RULES
 from tests.daemon.metrics_page import METRICS
 from tests.deploy.tools import DEPLOY, passes, run, spoil
 from tests.support import ROOT
@@ -38,7 +38,7 @@ def test_each_rule_does_what_its_cases_say_and_a_changed_rule_fails_them(folder)
     spoil(folder / "rules.yml", "< 15 * 60", "< 25 * 60")
     done = run("promtool", "test", "rules", folder / "rules_test.yml")
     assert done.returncode != 0
-    assert "GisagentXidHardware" in done.said
+    assert "GisagentXidApplication" in done.said
 
 
 def test_every_alert_has_a_case_that_fires_and_one_that_does_not():
@@ -62,12 +62,27 @@ def test_every_alert_has_its_paragraph_in_the_runbook():
     assert PARAGRAPHS.keys() == ALERTS.keys()
     for name, rule in ALERTS.items():
         assert rule["annotations"]["runbook"] == f"docs/alerts.md#{name.lower()}"
+        assert rule["annotations"]["runbook_url"] == rule["annotations"]["runbook"]
         wait = f", after {rule['for']}" if "for" in rule else ""
         assert PARAGRAPHS[name].strip().startswith(f"**{rule['labels']['severity']}**{wait}.")
     assert all(f"`{name}`" in RUNBOOK for name in RECORDED)
 
 
-def test_every_xid_but_a_harmless_one_raises_one_alert():
-    rules = " ".join(rule["expr"] for rule in ALERTS.values())
-    causes = re.findall(r'xid_timestamp_seconds\{cause="(\w+)"\}', rules)
-    assert sorted([*causes, "harmless"]) == sorted({describe_xid(n).cause for n in range(1_000)})
+@pytest.mark.rig
+def test_every_problem_raises_one_alert_of_its_severity_within_ten_minutes(folder):
+    failures = ("xid", "sxid", "stress_failed", "gone", "expect_gpus", "expect_driver", "new")
+    problems = [(rule.code, rule.severity) for rule in RULES]
+    problems += [*((code, "failure") for code in failures), ("xid", "warning"), ("new", "warning")]
+    series, expected = [], []
+    for code, severity in problems:
+        node = f'instance="{code} {severity}"'
+        labels = f'{node}, reason="{code}", severity="{severity}", primary="true"'
+        name = "gisagent_gpu_problem_start_timestamp_seconds"
+        series.append({"series": f"{name}{{{labels}}}", "values": "1x10"})
+        urgency = "critical" if severity == "failure" else "warning"
+        expected.append({"labels": f'{{{node}, severity="{urgency}"}}', "value": 1})
+    firing = 'count by (instance, severity) (ALERTS{alertstate="firing"})'
+    check = {"expr": firing, "eval_time": "10m", "exp_samples": expected}
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
+    (folder / "all.yml").write_text(yaml.safe_dump({"rule_files": ["rules.yml"], "tests": [case]}))
+    passes("promtool", "test", "rules", folder / "all.yml")

@@ -64,6 +64,8 @@ serviceMonitor:
 
 prometheusRule:
   enabled: false
+  # Where you keep gisagent's docs/ folder, for the alerts' runbook_url.
+  docsUrl: docs
   labels: {}
 
 # A ConfigMap for Grafana's dashboard sidecar.
