@@ -33,6 +33,7 @@ class Host:
             **clean_environment(),
             "GISAGENT_SIMULATE_NODE": kind,
             "GISAGENT_NODE_NAME": name,
+            **({"GISAGENT_EXPECT_DRIVER": "1"} if name == "mig" else {}),
             "GISAGENT_STATE_DIR": str(folder),
             "GISAGENT_SOCKET": str(folder / f"{name}.sock"),
         }
@@ -109,9 +110,11 @@ class Fleet:
         inject("reading", cards[0], name="temperature_celsius", value=88)
         inject("reading", cards[0], name="sm_clock_hertz", value=1e9)
         inject("reading", cards[0], name="clock_event_reasons", value=0x20)
-        inject("reading", cards[1], name="pcie_link_width", value=8)
+        inject("reading", cards[1], name="pcie_link_width", value=4)
         inject("reading", cards[5], name="row_remap_failed", value=1)
+        server.daemon.until(lambda scrape: scrape.all("gpu_problem", reason="row_remap_failed"))
         inject("count", cards[5], name="uncorrectable_ecc_errors", amount=1)
+        inject("xid", cards[2], code=94)
         inject("reading", cards[6], name="power_watts", value=4294967)
         for code in (31, 48, 92):
             inject("xid", cards[5], code=code)
@@ -122,7 +125,7 @@ class Fleet:
         gone.daemon.stop()
         self.prometheus.wait_for('up{instance="gone"} == 0')
         self.prometheus.wait_for('gisagent_gpu_ecc_errors_total{type="uncorrectable"} > 0')
-        self.prometheus.wait_for("gisagent_gpu_pcie_link_width == 8")
+        self.prometheus.wait_for('gisagent_gpu_problem{reason="pcie_narrow"}')
         self.prometheus.wait_for("gisagent_gpu_row_remap_failed == 1")
 
     def _renumber_while_prometheus_is_down(self):

@@ -105,8 +105,10 @@ def test_a_lost_card_keeps_its_row(fleet):
 
 def test_the_fleet_counts_each_card_once_and_names_its_troubles(fleet):
     view = fleet.view("fleet")
-    counts = {"GPUs": 14, "Nodes down": 1, "Lost or hung": 1, "Failing": 2, "Held but idle": 1}
+    counts = {"GPUs": 14, "Nodes down": 1, "Lost or hung": 1, "Failing": 3, "Held but idle": 1}
     assert {title: view.number(title) for title in counts} == counts
+    stressed = [row["UUID"] for row in view.table("Problems") if row["Problem"] == "stress_failed"]
+    assert stressed == [fleet.hosts["server"].uuids[7]]
     assert sum(row["GPUs"] for row in view.table("Models")) == 14
     states = view.panel("Nodes")["fieldConfig"]["overrides"][1]["properties"][0]["value"][0]
     health = {
@@ -121,7 +123,8 @@ def test_the_fleet_counts_each_card_once_and_names_its_troubles(fleet):
     assert {row["XID"]: row["Cause"] for row in view.table("XID errors")} == {
         "31": "application",
         "48": "hardware",
-        "92": "other",
+        "92": "harmless",
+        "94": "other",
         # Its node went down afterwards.
         "119": "hardware",
     }
@@ -131,6 +134,18 @@ def test_the_fleet_counts_each_card_once_and_names_its_troubles(fleet):
         "43": 1,
         POD: 1,
     }
+
+
+@pytest.mark.parametrize(("name", "column"), [("fleet", "PCI"), ("node", "GPU")])
+def test_problems_show_their_times_and_actions_and_the_nodes_own_have_no_card(fleet, name, column):
+    chosen = {"nodes" if name == "fleet" else "node": "mig"}
+    rows = fleet.view(name, **chosen).table("Problems")
+    assert sorted((row["Problem"], row["Action"], column in row) for row in rows) == [
+        ("expect_driver", "inspect", False),
+        ("lost", "reboot", True),
+    ]
+    (lost,) = (row for row in rows if row["Problem"] == "lost")
+    assert fleet.start <= lost["Since"] / 1000 <= fleet.end
 
 
 def test_the_hot_and_slow_card_heads_the_outliers(fleet):
@@ -182,11 +197,12 @@ def test_verdicts_and_benchmarks_are_those_of_the_runs(fleet):
 def test_the_rules_fire_on_what_real_daemons_serve(fleet):
     """Without their waits, which the promtool cases cover."""
     expected = {
-        *(("server", name) for name in ("XidHardware", "XidOther", "XidApplication")),
-        *(("server", name) for name in ("EccUncorrectable", "RemapFailed", "ThermalSlowdown")),
+        # The card that could not remap a row has an ECC error and XID 48 too, and pages once.
+        *(("server", name) for name in ("RemapFailed", "XidApplication")),
+        *(("server", name) for name in ("XidOther", "ThermalSlowdown")),
         *(("server", name) for name in ("PcieDegraded", "IdleAllocation", "StressFailed")),
         ("workstation", "MappingChanged"),
-        *(("mig", name) for name in ("GpuLost", "MappingChanged")),
+        *(("mig", name) for name in ("GpuLost", "MappingChanged", "NodeFailure")),
         *(("gone", name) for name in ("DaemonDown", "XidHardware")),
     }
     # Nothing ends the series of an alert that was firing when Prometheus stopped.

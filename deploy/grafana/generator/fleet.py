@@ -18,10 +18,21 @@ from deploy.grafana.generator.promql import (
     last_xids,
     newest,
     outer_join,
+    problems,
     with_card,
 )
 from deploy.grafana.generator.style import Style
-from deploy.grafana.generator.tables import BUS_ID, JOB, MODEL, NODE, UUID, Label, Value, table
+from deploy.grafana.generator.tables import (
+    BUS_ID,
+    JOB,
+    MODEL,
+    NODE,
+    PROBLEM,
+    UUID,
+    Label,
+    Value,
+    table,
+)
 
 POWER, BUSY = NODES("gpu_power_watts"), busy(NODES)
 # A daemon is known by what it once served, so that its scrape job can have any name.
@@ -86,12 +97,12 @@ def _headline() -> list[Panel]:
 def _health() -> list[Panel]:
     unwell = NODES("gpu_health", 'state!="healthy"')
     xids = outer_join(last_xids(NODES), newest(NODES("gpu_info"), "bus_id"), "bus_id")
+    began = outer_join(problems(NODES), newest(NODES("gpu_info"), "bus_id, name"), "bus_id, name")
     firing = f'ALERTS{{{NODES.matchers}, alertname=~"Gisagent.*", alertstate="firing"}}'
     return [
-        table("Problems", "Why each card is not healthy. Errors count for a day, or until a reset.",
+        table("Problems", "Why each card is not healthy. A problem with no card is its node's.",
               [Label("Severity", "severity", style.SEVERITIES, width=100), NODE, BUS_ID,
-               Label("Problem", "reason"), MODEL, UUID],
-              rows=with_card(f"group by ({CARD}, reason, severity) ({NODES('gpu_problem')})"),
+               *PROBLEM, Value("Since", began, style.AGO), MODEL, UUID],
               size=(14, 8), sort="Severity", empty="No problems"),
         graph("Cards that are not healthy", "Unknown: the card gives no readings, or is paused.",
               {"{{state}}": f"sum by (state) ({unwell})"}, style.COUNT,
@@ -143,6 +154,8 @@ def _inventory() -> list[Panel]:
         return Value(title, f"{how} by (name) ({with_card(expr, 'name')})", look)
 
     health = coded(NODES, "gpu_health", "state", list(style.HEALTH))
+    own = NODES("gpu_problem", 'uuid=""', 'severity="failure"')
+    health += f" or {own} * {list(style.HEALTH).index('failure') + 1}"
     down = f"({UP} == 0) + {len(style.HEALTH) + 1}"
     cards = newest(NODES("gpu_info"), "name")
     driver = newest(NODES("node_info"), "host, driver_version", "instance")

@@ -18,12 +18,14 @@ from deploy.grafana.generator.promql import (
     last_xids,
     newest,
     outer_join,
+    problems,
 )
 from deploy.grafana.generator.style import Style
-from deploy.grafana.generator.tables import BUS_ID, JOB, UUID, Label, Value, table
+from deploy.grafana.generator.tables import BUS_ID, JOB, PROBLEM, UUID, Label, Value, table
 
 HERE = Scope('instance="$node"')
 PICKED = Scope(f'{HERE.matchers}, uuid=~"$card"')
+NO_CARD = Scope(f'{HERE.matchers}, uuid=""')
 NUMBERS = {
     "nvidia-smi": "nvidia_smi_index",
     "NVML": "nvml_index",
@@ -136,17 +138,17 @@ def _health() -> list[Panel]:
     health = coded(PICKED, "gpu_health", "state", list(style.HEALTH))
     slowdown = coded(PICKED, "gpu_slowdown", "reason", list(style.SLOWDOWNS))
     cards, number = _numbered(PICKED("gpu_info")), Label("GPU", "number")
-    problems = f"group by ({CARD}, reason, severity) ({PICKED('gpu_problem')})"
+    began = f"{outer_join(problems(PICKED), cards, 'number')} or {problems(NO_CARD)}"
     xids = outer_join(last_xids(PICKED), cards, "number")
     return [
-        timeline("Health", "Judged by what changed while the daemon watched.",
+        timeline("Health", "The worst of each card's problems.",
                  {"GPU {{number}}": _by_card(health)}, style.codes(style.HEALTH)),
         timeline("Throttling", "The gravest reason for lower clocks. Power is normal at full load.",
                  {"GPU {{number}}": _by_card(slowdown)},
                  style.codes(style.SLOWDOWNS, zero=("none", "green"))),
-        table("Problems", "Why a card is not healthy. The daemon's status page has the next step.",
-              [number, Label("Severity", "severity", style.SEVERITIES), Label("Problem", "reason")],
-              rows=f"group by (number, reason, severity) ({join(problems, cards, 'number')})",
+        table("Problems", "One with no GPU is the node's. gisagent health has the next steps.",
+              [number, Label("Severity", "severity", style.SEVERITIES), *PROBLEM,
+               Value("Since", f"min without (instance, uuid) ({began})", style.AGO)],
               size=(12, 6), sort="Severity", empty="No problems"),
         table("XID errors", "The driver's error codes in this time range, and whom they blame.",
               [Value("Last seen", f"max without (instance) ({xids})", style.AGO), number,

@@ -81,6 +81,12 @@ def against_model(values: str, operator: str, model: str = "name") -> str:
     return f"({values}) {operator} on ({model}) group_left () ({median})"
 
 
+def problems(scope: Scope) -> str:
+    """When each open problem began, in Grafana's milliseconds. The node's own have no UUID."""
+    began = scope("gpu_problem_start_timestamp_seconds")
+    return f"min by ({CARD}, reason, severity, action, xid) ({began}) * 1000"
+
+
 def last_xids(scope: Scope) -> str:
     """When each code was last seen, in Grafana's milliseconds."""
     seen = f"max_over_time({scope('gpu_xid_timestamp_seconds')}[$__range])"

@@ -55,6 +55,11 @@ NODE = Label("Node", "instance", link=TO_NODE)
 BUS_ID = Label("PCI", "bus_id", link=TO_CARD, width=120)
 MODEL = Label("Model", "name")
 UUID = Label("UUID", "uuid")
+PROBLEM = (
+    Label("Problem", "reason"),
+    Label("XID", "xid", width=70),
+    Label("Action", "action"),
+)
 JOB = Label("Job", "job_id", link=Link("Open this job", "job", (("job", "job_id"),)))
 
 
