@@ -1,6 +1,7 @@
 """The daemon's side of `gisagent health`, and of the problems that outlive it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -35,11 +36,10 @@ class DaemonHealth:
         wanted = _decoded(Expectations, expected)
         cause = "the daemon is paused" if state.paused else None
         cause = "the daemon has no fresh readings" if state.stale and not cause else cause
-        return typed_json.encode(
-            report_of(
-                self.monitor, state.map, state.samples, wanted, answered_by="daemon", cause=cause
-            )
+        report = report_of(
+            self.monitor, state.map, state.samples, wanted, answered_by="daemon", cause=cause
         )
+        return typed_json.encode(replace(report, paused=state.paused))
 
     def clear(self, gpu_map: GpuMap, uuids: object, uid: int) -> None:
         chosen = None if uuids is None else _decoded(list[str], uuids)
@@ -53,7 +53,13 @@ class DaemonHealth:
         """``results``: a stress run's, by card or slice, as `Published` has accepted them."""
         for uuid, result in results.items():
             if gpu := gpu_map.find(uuid):
-                test = StressRun(uuid, result.get("dtype"), result.get("seconds") or 0)
+                test = StressRun(
+                    uuid,
+                    result.get("dtype"),
+                    result.get("seconds", 0),
+                    result.get("memory_tested_bytes", 0),
+                    held="target_utilization_ratio" in result or "target_power_watts" in result,
+                )
                 self.monitor.add_verdict(
                     gpu_map.card_of(gpu), test, result["result"], result.get("reasons") or ()
                 )

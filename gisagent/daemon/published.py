@@ -57,6 +57,9 @@ OPERATIONS: dict[str, Mapping[str, Callable[[object], bool]]] = {
         "result": lambda value: value in RESULTS,
         "reasons": _are_words,
         "seconds": _is_number,
+        "memory_tested_bytes": _is_number,
+        "target_utilization_ratio": _is_number,
+        "target_power_watts": _is_number,
     },
     "bench_result": dict.fromkeys(_RATES, _are_rates),
 }

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from gisagent.health import failed_tests
 from gisagent.health.evidence import Evidence, Expectations
@@ -18,6 +18,9 @@ LASTING_SECONDS = 2.0
 # A sensor that has answered before must stay away this long to count as silent.
 SILENT_SECONDS = 3.0
 _MINUTE = 60.0
+# So that a storm does not rewrite the daemon's file in every round.
+_STORM_STEP_SECONDS = 300
+_MAX_FAILED_RUNS = 32
 _BAD_SLOWDOWNS = HARDWARE_SLOWDOWN | SLOWDOWN_BITS["software_thermal"]
 _ERROR_COUNTERS = ("correctable_ecc_errors", "pcie_replays")
 
@@ -31,7 +34,10 @@ class CardMemory:
     most_nvlinks: float = 0
     most_lanes: float = 0
     problems: tuple[Problem, ...] = ()
-    failed_run: StressRun | None = None
+    # Those that no pass has covered yet.
+    failed_runs: tuple[StressRun, ...] = ()
+    # When each storm was last seen, roughly, on the wall clock.
+    storms: Mapping[str, float] = field(default_factory=dict)
 
 
 class CardWatch:
@@ -46,8 +52,6 @@ class CardWatch:
         self._away_since: dict[str, float] = {}
         # Until then the links may still be settling, and set no baseline.
         self.settles_at = -math.inf
-        # When each rule last held, on the monotonic clock.
-        self._held: dict[str, float] = {}
 
     @property
     def unsettled(self) -> bool:
@@ -76,13 +80,19 @@ class CardWatch:
         found, untold = judge(self.evidence)
         if self.unsettled:
             untold |= {"hardware_slowdown", "thermal_slowdown"}
-        self._held |= {problem.code: now for problem in found}
+        storms = {
+            code: seen
+            for code, seen in memory.storms.items()
+            if code in BY_CODE and time - seen < BY_CODE[code].lingers_seconds
+        }
+        roughly = time - time % _STORM_STEP_SECONDS
+        storms |= {p.code: roughly for p in found if BY_CODE[p.code].lingers_seconds}
         self.shown = dated(found, memory.problems, time)
         codes = {problem.code for problem in found}
         kept = [
             problem
             for problem in memory.problems
-            if problem.code not in codes and self._stands(problem, untold, now)
+            if problem.code not in codes and _stands(problem, untold, storms)
         ]
         self.memory = CardMemory(
             card.bus_id and str(card.bus_id),
@@ -90,7 +100,8 @@ class CardWatch:
             self.evidence.most_nvlinks,
             self.evidence.most_lanes,
             (*self.shown, *kept),
-            memory.failed_run,
+            memory.failed_runs,
+            storms,
         )
 
     def problems(self, expected: Expectations, time: float) -> tuple[Problem, ...]:
@@ -119,14 +130,15 @@ class CardWatch:
     def add_verdict(
         self, run: StressRun, result: str, reasons: Collection[str], time: float
     ) -> None:
-        failed = self.memory.failed_run
+        failed = self.memory.failed_runs
         if result == "fail" and (problem := failed_tests.problem_of(reasons)):
             self.add_events([problem], time)
-            harder = failed if failed and failed.seconds > run.seconds else run
-            self.memory = replace(self.memory, failed_run=harder)
-        elif result == "pass" and failed and run.covers(failed):
+            failed = (*failed, run)[-_MAX_FAILED_RUNS:]
+        elif result == "pass":
+            failed = tuple(earlier for earlier in failed if not run.covers(earlier))
+        self.memory = replace(self.memory, failed_runs=failed)
+        if not failed:
             self.withdraw(lambda problem: problem.code == failed_tests.CODE)
-            self.memory = replace(self.memory, failed_run=None)
 
     def start_afresh(self, done: Collection[Action]) -> None:
         """After a reset or the like: forget the baselines, and the events that asked for it."""
@@ -134,14 +146,6 @@ class CardWatch:
         self.memory = replace(self.memory, most_nvlinks=0, most_lanes=0)
         self._counts.clear()
         self._answered.clear()
-
-    def _stands(self, problem: Problem, untold: Collection[str], now: float) -> bool:
-        rule = BY_CODE.get(problem.code)
-        if rule is None:
-            return True
-        if rule.lingers_seconds:
-            return now - self._held.setdefault(rule.code, now) < rule.lingers_seconds
-        return rule.code in untold
 
     def _growth(self, sample: Sample, now: float) -> dict[str, float]:
         for name in sample.fresh & sample.values.keys():
@@ -174,6 +178,12 @@ class CardWatch:
             bit: self._bits_since.get(bit, now) for bit in SLOWDOWN_BITS.values() if bits & bit
         }
         return sum(b for b, since in self._bits_since.items() if now - since >= LASTING_SECONDS)
+
+
+def _stands(problem: Problem, untold: Collection[str], storms: Collection[str]) -> bool:
+    """Whether an open problem stays open, though the card does not show it now."""
+    rule = BY_CODE.get(problem.code)
+    return rule is None or rule.code in (storms if rule.lingers_seconds else untold)
 
 
 def _weight(problem: Problem) -> tuple[bool, bool, bool]:

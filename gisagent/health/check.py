@@ -43,7 +43,7 @@ def _ask_daemon(
             request(settings, "health_clear", uuids=None if uuids is None else list(uuids))
         expected = typed_json.encode(Expectations.of(settings))
         reply = request(settings, "health", timeout=DAEMON_SECONDS, expected=expected)
-        return typed_json.decode(HealthReport, reply)
+        report = typed_json.decode(HealthReport, reply)
     except NoDaemonError:
         return None
     except (NoAnswerError, UsageError, typed_json.ShapeError) as error:
@@ -51,6 +51,12 @@ def _ask_daemon(
             raise
         warn(f"{error}\nThe cards are read afresh, without what the daemon knows.")
         return None
+    unread = report.reason or next((card.reason for card in report.gpus if card.reason), None)
+    # A fresh reading tells a driver that nobody can use from a daemon that cannot use it.
+    if unread and not report.paused and report.health.state != "failure":
+        warn(f"the daemon cannot read every card: {unread}.\nThe cards are read afresh.")
+        return None
+    return report
 
 
 class _CheckedNode(WatchedNode):
@@ -84,5 +90,7 @@ def _read(
     # A hidden card is another job's, and is neither missing nor ours to judge.
     hidden = {str(card.bus_id) for card in snapshot.map if card.state == "hidden"}
     shown = [card for card in report.gpus if uuids is not None or card.bus_id not in hidden]
-    reason = report.reason or (None if shown else "every GPU is hidden from this process")
+    nvml = snapshot.map.sources["nvml"]
+    cause = "every GPU is hidden from this process" if nvml.state == "up" else nvml.reason
+    reason = report.reason or (None if shown else cause)
     return replace(report, gpus=tuple(shown), reason=reason)

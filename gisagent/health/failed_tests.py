@@ -9,8 +9,8 @@ CODE = "stress_failed"
 # A run's other reasons to fail are problems of their own, or limits that its caller chose.
 _WRONG = {"wrong_result", "wrong_reference", "memory_error"}
 _BROKE_DOWN = {"hang", "cuda_error"}
-# Two runs of one --duration differ a little in the time that they measure.
-_AS_LONG = 0.9
+# Two runs with the same flags differ a little in their time and in the memory that they find free.
+_NEARLY = 0.9
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,15 @@ class StressRun:
     uuid: str
     dtype: str | None
     seconds: float
+    memory_bytes: float = 0
+    # Whether --util or --power held the load down.
+    held: bool = False
 
     def covers(self, failed: "StressRun") -> bool:
         alike = self.uuid == failed.uuid and failed.dtype in (None, self.dtype)
-        return alike and self.seconds >= failed.seconds * _AS_LONG
+        as_long = self.seconds >= failed.seconds * _NEARLY
+        as_wide = self.memory_bytes >= failed.memory_bytes * _NEARLY and self.held <= failed.held
+        return alike and as_long and as_wide
 
 
 def problem_of(reasons: Collection[str]) -> Problem | None:

@@ -1,7 +1,7 @@
 """A node's health over time: each card's, and the problems that belong to no card in the map."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from gisagent.health.card_watch import CardMemory, CardWatch, dated
@@ -10,7 +10,7 @@ from gisagent.health.failed_tests import StressRun
 from gisagent.health.rules import BY_CODE
 from gisagent.health.xids import xid_problems
 from gisagent.model.gpu_map import Gpu, GpuMap
-from gisagent.model.health import Action, Problem
+from gisagent.model.health import Action, NodeFacts, Problem
 from gisagent.model.snapshot import Snapshot
 from gisagent.model.xid import XidKind, new_xids
 
@@ -19,16 +19,6 @@ BOOT_SECONDS = 300
 FEWEST_FELLOWS = 3
 # Links are read every 10 s, so a change of MIG mode shows in them later.
 SETTLING_SECONDS = 30
-
-
-@dataclass(frozen=True)
-class NodeFacts:
-    """What a snapshot does not say. None is unknown."""
-
-    uptime_seconds: float | None = None
-    # Changes whenever the driver is loaded again.
-    driver_load: str | None = None
-    cuda_failure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +101,8 @@ class HealthMonitor:
     def clear(self, uuids: Collection[str] | None) -> None:
         """Forget these cards' problems and baselines; or everything, the cards that went too."""
         self._cards = {k: w for k, w in self._cards.items() if uuids is not None and k not in uuids}
+        if uuids is None:
+            self._own_problems = ()
 
     def _key(self, card: Gpu) -> str:
         """A card that is lost may no longer give its UUID."""
@@ -138,12 +130,15 @@ class HealthMonitor:
     def _follow_restarts(self, boot_id: str | None, driver_load: str | None) -> None:
         if boot_id and self._boot_id and boot_id != self._boot_id:
             self._start_afresh({"reset", "reboot"})
+            self._forget_states(lambda problem: problem.action != "replace")
+            self._own_problems = ()
             # Only what a boot does not mend is worth keeping, and no card has gone since.
             self._cards = {key: w for key, w in self._cards.items() if w.memory.problems}
             for watch in self._cards.values():
                 watch.memory = replace(watch.memory, bus_id=None)
         elif driver_load and self._driver_load and driver_load != self._driver_load:
             self._start_afresh({"reset"})
+            self._forget_states(lambda problem: problem.action == "reset")
         self._boot_id = boot_id or self._boot_id
         self._driver_load = driver_load or self._driver_load
 
@@ -155,6 +150,11 @@ class HealthMonitor:
         if any(card.mig_enabled != self._cards[card.uuid or ""].memory.mig for card in known):
             for watch in self._cards.values():
                 watch.settles_at = snapshot.monotonic + SETTLING_SECONDS
+
+    def _forget_states(self, mended: Callable[[Problem], bool]) -> None:
+        """A card may never give the reading again, as when ECC was switched off."""
+        for watch in self._cards.values():
+            watch.withdraw(lambda problem: problem.code in BY_CODE and mended(problem))
 
     def _start_afresh(self, done: Collection[Action]) -> None:
         for watch in self._cards.values():

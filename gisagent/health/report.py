@@ -41,6 +41,8 @@ class HealthReport:
     node_problems: tuple[Problem, ...] = ()
     # Why no card is listed, if the driver does not answer.
     reason: str | None = None
+    # The daemon has let go of the driver, as for a reset, and nobody else should take it up.
+    paused: bool = False
 
     @property
     def health(self) -> Health:

@@ -2,15 +2,21 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from gisagent.health.evidence import Expectations
-from gisagent.health.monitor import HealthMonitor, NodeFacts, NodeMemory
+from gisagent.model.field import Fields
 from gisagent.model.gpu_map import GpuMap
+from gisagent.model.health import NodeFacts
 from gisagent.model.sighting import SourceStatus
 from gisagent.model.snapshot import Snapshot
 from gisagent.node.node import Node
 from gisagent.settings import Settings
 from gisagent.sources.cuda import failure_code
+from gisagent.sources.fields import FIELDS
+
+if TYPE_CHECKING:
+    from gisagent.health.monitor import HealthMonitor, NodeMemory
 
 _NOT_READY = 802
 # With these, the fault is the node's only if the process may use the driver's memory manager.
@@ -18,16 +24,27 @@ _NOT_INITIALISED, _UNKNOWN = 3, 999
 
 
 class WatchedNode(Node):
-    def __init__(self, settings: Settings, *, embed_dcgm: bool = False) -> None:
-        super().__init__(settings, embed_dcgm=embed_dcgm)
-        self.health = HealthMonitor(Expectations.of(settings), NodeMemory())
-        self._whole_node = False
+    def __init__(
+        self, settings: Settings, *, fields: Fields = FIELDS, embed_dcgm: bool = False
+    ) -> None:
+        super().__init__(settings, fields=fields, embed_dcgm=embed_dcgm)
+        self._memory: NodeMemory | None = None
         self._facts, self._facts_of = NodeFacts(), GpuMap()
 
-    def watch_whole_node(self, memory: NodeMemory) -> None:
-        """Go on from what an earlier monitor knew, and judge the node's software too."""
-        self.health = HealthMonitor(Expectations.of(self.settings), memory)
-        self._whole_node = True
+    def watch_whole_node(self, memory: "NodeMemory") -> None:
+        """Go on from what an earlier monitor knew, and judge the node's software too.
+
+        Call it before anything else.
+        """
+        self._memory = memory
+
+    @cached_property
+    def health(self) -> "HealthMonitor":
+        # Imported late: a job waits for this node to open.
+        from gisagent.health.evidence import Expectations
+        from gisagent.health.monitor import HealthMonitor, NodeMemory
+
+        return HealthMonitor(Expectations.of(self.settings), self._memory or NodeMemory())
 
     def snapshot(
         self,
@@ -42,7 +59,7 @@ class WatchedNode(Node):
             uuids, detail=detail, everything=everything, costly=costly, wait=wait
         )
         # Once for each survey, which is when a new driver or CUDA's failure can show.
-        if self._whole_node and snapshot.map.sources is not self._facts_of.sources:
+        if self._memory is not None and snapshot.map.sources is not self._facts_of.sources:
             self._facts_of = snapshot.map
             self._facts = NodeFacts(
                 self.machine.uptime_seconds(),

@@ -37,8 +37,8 @@ def recording(
     # sources be asked side by side.
     settings = replace(plan.settings, no_cache=True) if slurm_job_id() else plan.settings
     with WatchedNode(settings, embed_dcgm=settings.dcgm_group) as node:
-        # The code of the totals loads while we wait for the driver.
-        in_background(importlib.import_module, "gisagent.jobs.recorder")
+        # The code of the totals and of the health rules loads while we wait for the driver.
+        in_background(_load, "gisagent.jobs.recorder", "gisagent.health.monitor")
         gpus = choose(node, plan)
         from gisagent.jobs.recorder import Recorder
 
@@ -53,3 +53,8 @@ def recording(
             yield recorder
         finally:
             recorder.close()
+
+
+def _load(*modules: str) -> None:
+    for name in modules:
+        importlib.import_module(name)

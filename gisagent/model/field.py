@@ -88,8 +88,6 @@ class Field:
     costly: bool = False
     # NVML's value is the better one, so DCGM's serves only where NVML gives none.
     prefers_nvml: bool = False
-    # This row is a second name for that reading, and has no metric of its own.
-    same_as: str | None = None
 
     @cached_property
     def totalling(self) -> Totalling:
@@ -97,7 +95,7 @@ class Field:
 
     @property
     def metric(self) -> str:
-        stem = self.family[0] if self.family else self.same_as or self.name
+        stem = self.family[0] if self.family else self.name
         return f"gisagent_gpu_{stem}{'_total' if self.kind == COUNTER else ''}"
 
     def accepts(self, value: float) -> bool:

@@ -40,6 +40,16 @@ class Health:
     problems: tuple[Problem, ...] = ()
 
 
+@dataclass(frozen=True)
+class NodeFacts:
+    """What a snapshot does not say of the node. None is unknown."""
+
+    uptime_seconds: float | None = None
+    # Changes whenever the driver is loaded again.
+    driver_load: str | None = None
+    cuda_failure: str | None = None
+
+
 def health_of(problems: Iterable[Problem], *, known: bool) -> Health:
     """The worst problem sets the state. ``known``: whether to have none means healthy."""
     found = tuple(problems)

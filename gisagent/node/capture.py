@@ -9,7 +9,6 @@ from gisagent.model.snapshot import Sample
 from gisagent.node.node import Node
 from gisagent.simulator.description import made_up_uuid
 from gisagent.simulator.physics import activity
-from gisagent.sources.fields import SECOND_NAMES
 
 _FAULTS = {"lost": "lost", "unresponsive": "hang"}
 
@@ -48,8 +47,8 @@ def capture(node: Node) -> dict[str, Any]:
 
 def _card(gpu: Gpu, sample: Sample | None, **numbers: int) -> dict[str, Any]:
     values = dict(sample.values) if sample else {}
-    # The simulator computes these from the load, or from other readings.
-    derived = {*activity(0), "memory_free_bytes", *SECOND_NAMES}
+    # The simulator computes these from the load.
+    derived = {*activity(0), "memory_free_bytes"}
     card = {
         "name": gpu.name,
         "uuid": _random_uuid("GPU"),

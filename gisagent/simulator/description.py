@@ -18,7 +18,7 @@ from gisagent.simulator.spec import (
     NodeSpec,
     Slice,
 )
-from gisagent.sources.fields import FIELDS, SECOND_NAMES
+from gisagent.sources.fields import FIELDS
 from gisagent.util import parsers
 from gisagent.util.durations import parse_duration
 from gisagent.util.errors import UsageError
@@ -212,7 +212,7 @@ def _catalogue() -> Any:
 def _readings(item: object) -> dict[str, float | None]:
     row = _table({} if _unset(item) else item, "readings", FIELDS)
     number = parsers.number(-273, 2**63)
-    return {SECOND_NAMES.get(name, name): _get(row, name, number, None) for name in row}
+    return {name: _get(row, name, number, None) for name in row}
 
 
 def _unset(value: object) -> bool:

@@ -12,7 +12,7 @@ from gisagent.settings import Settings
 from gisagent.simulator import physics
 from gisagent.simulator.spec import FAULT_FAMILIES, FAULT_KINDS, Card, Fault, Load, NodeSpec, Slice
 from gisagent.simulator.state import StateFile
-from gisagent.sources.fields import FIELDS, SECOND_NAMES
+from gisagent.sources.fields import FIELDS
 from gisagent.util import parsers
 from gisagent.util.errors import UsageError
 from gisagent.util.files import nearest_existing
@@ -73,7 +73,7 @@ class Simulation:
             values.pop(fault.details["name"], None)
             if fault.details.get("value") is not None:
                 values[fault.details["name"]] = fault.details["value"]
-        return values | {name: values[its] for name, its in SECOND_NAMES.items() if its in values}
+        return values
 
     def failing(self, card: Card) -> dict[str, int]:
         """NVML's error code for each reading whose call fails now."""
@@ -134,8 +134,6 @@ class Simulation:
         """Start a fault now, on one card or on all."""
         if kind not in FAULT_KINDS and not kind.startswith(FAULT_FAMILIES):
             raise ValueError(f"unknown fault {kind!r}")
-        if details.get("name") in SECOND_NAMES:
-            details["name"] = SECOND_NAMES[details["name"]]
         if kind == "counter_reset" and uuid is None:
             for card in self.spec.cards:
                 self.inject(kind, card.uuid)

@@ -234,10 +234,6 @@ _TABLE = (
            None, NvmlCall("NvLinkState", pick="known"), (0, 72), SLOW),
     Field("nvlink_links_up", GAUGE, "NVLinks that are active.",
           None, NvmlCall("NvLinkState", pick="up"), (0, 72), SLOW),
-    _level("nvlinks_total", GAUGE, "NVLinks that report a state.",
-           None, NvmlCall("NvLinkState", pick="known"), (0, 72), SLOW, same_as="nvlink_links"),
-    Field("nvlinks_up", GAUGE, "NVLinks that are active.",
-          None, NvmlCall("NvLinkState", pick="up"), (0, 72), SLOW, same_as="nvlink_links_up"),
     Field("nvlink_tx_bytes", COUNTER, "NVLink payload sent, over all links.",
           None, NvmlValue(138, KIB, ALL_LINKS), cadence=SLOW),
     Field("nvlink_rx_bytes", COUNTER, "NVLink payload received, over all links.",
@@ -278,4 +274,3 @@ _TABLE = (
 # fmt: on
 
 FIELDS: Fields = {field.name: field for field in _TABLE}
-SECOND_NAMES = {field.name: field.same_as for field in _TABLE if field.same_as}

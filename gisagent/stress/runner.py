@@ -128,6 +128,9 @@ def _result_for_daemon(report: Report) -> dict[str, dict[str, object]]:
             "flops_per_second": gpu.stress and gpu.stress.flops_per_second,
             "wrong_results": gpu.stress and gpu.stress.wrong_results,
             "seconds": gpu.stress and gpu.stress.load_seconds,
+            "memory_tested_bytes": gpu.stress and gpu.stress.memory_tested_bytes,
+            "target_utilization_ratio": gpu.stress and gpu.stress.target_utilization_ratio,
+            "target_power_watts": gpu.stress and gpu.stress.target_power_watts,
         }
         for gpu in report.gpus
         # A card that was never loaded keeps the verdict of its last real test.

@@ -130,16 +130,29 @@ def test_a_failed_stress_run_stands_until_a_pass_as_long_and_as_wide(simulate, s
     node = simulate({"cards": [{"model": "v100"}]})
     serve()
 
-    def after(result, seconds, dtype="fp64", reasons=()):
+    def after(result, seconds, dtype="fp64", reasons=(), **more):
         entry = {"result": result, "seconds": seconds, "dtype": dtype, "reasons": list(reasons)}
+        entry |= {"memory_tested_bytes": 2**34, **more}
         request(node.settings, "stress_result", gpus={node.cards[0].uuid: entry})
         return health(node)[1]
 
     assert after("fail", 60, reasons=["max_temp"]) == [[]]
     assert after("fail", 60, reasons=["wrong_result"]) == [["stress_failed"]]
     assert after("inconclusive", 90) == after("pass", 5) == [["stress_failed"]]
-    assert after("pass", 60, "fp16") == [["stress_failed"]]
+    assert after("fail", 90, "fp16", ["hang"]) == after("pass", 90, "fp16") == [["stress_failed"]]
+    assert after("pass", 60, memory_tested_bytes=0) == [["stress_failed"]]
+    assert after("pass", 60, target_utilization_ratio=0.1) == [["stress_failed"]]
     assert after("pass", 59.5) == [[]]
+
+
+def test_a_driver_that_nobody_can_use_is_named_beside_a_daemon_too(node, serve):
+    node.simulation.inject("version_mismatch")
+    daemon = serve(ready=False)
+    daemon.until_value("source_up", 0, source="nvml")
+    done = node.run("health", "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["gpus"], report["answered_by"]) == (3, [], "fresh_reading")
+    assert "version" in report["reason"]
 
 
 def test_a_stranger_may_ask_and_may_not_clear(node):

@@ -6,7 +6,8 @@ import pytest
 
 from gisagent.health.evidence import Expectations
 from gisagent.health.memory_file import MemoryFile
-from gisagent.health.monitor import HealthMonitor, NodeFacts, NodeMemory
+from gisagent.health.monitor import HealthMonitor, NodeMemory
+from gisagent.model.health import NodeFacts
 from gisagent.model.sighting import SourceStatus
 from gisagent.settings import load_settings
 from tests.records.scripted import EPOCH, card, snapshot, steady
@@ -112,6 +113,9 @@ def test_a_storm_is_growth_and_stands_for_an_hour():
     for time in (700, 800, 4_000):
         assert node.see(time, correctable_ecc_errors=10**6 + 50_000) == ["ecc_storm"]
     assert node.monitor.shown() == {}
+    node.restart()
+    assert node.see(4_100, correctable_ecc_errors=10**6 + 50_000) == ["ecc_storm"]
+    node.restart()
     assert node.see(4_400, correctable_ecc_errors=10**6 + 50_000) == []
 
 
@@ -169,9 +173,19 @@ def test_a_card_that_went_is_a_failure_until_the_next_boot_and_a_hidden_one_is_n
     node.nvml = "down"
     node.see(3)
     assert node.node_codes() == ["gone"]
-    node.nvml, node.boot = "up", "boot-2"
-    node.see(4)
-    assert node.node_codes() == []
+    node.boot = "boot-2"
+    for time, nvml in ((4, "down"), (5, "up")):
+        node.nvml = nvml
+        node.see(time)
+        assert node.node_codes() == []
+
+
+@pytest.mark.parametrize("sign", ["boot", "load"])
+def test_a_state_whose_reading_never_returns_ends_with_its_action(sign):
+    node = Watched()
+    node.see(0, uncorrectable_ecc_errors=1, row_remap_failed=1)
+    setattr(node, sign, "another")
+    assert node.see(1, uncorrectable_ecc_errors=None, row_remap_failed=None) == ["row_remap_failed"]
 
 
 def test_a_callers_expectations_count_for_that_caller_alone():

@@ -20,8 +20,8 @@ SICK = {
     "inforom_corrupt": 1,
     "thermal_margin_celsius": -3,
     "memory_temperature_limit_celsius": 93,
-    "nvlinks_up": 17,
-    "nvlinks_total": 18,
+    "nvlink_links_up": 17,
+    "nvlink_links": 18,
     "max_spare_remap_banks": 2550,
     "high_spare_remap_banks": 4,
     "partial_spare_remap_banks": 3,
@@ -138,6 +138,6 @@ def test_a_link_that_dies_keeps_its_errors_in_the_sum(card, model, name, dcgm):
     assert live.sample().values[name] == 36
     live.simulation.inject("dcgm_value", field=FIELDS["recovery_nvlink_errors"].dcgm.id, value=12)
     for up in (2, 0):
-        live.simulation.inject("reading", name="nvlinks_up", value=up)
+        live.simulation.inject("reading", name="nvlink_links_up", value=up)
         values = live.sample().values
-        assert (values["nvlinks_up"], values[name]) == (up, 36)
+        assert (values["nvlink_links_up"], values[name]) == (up, 36)

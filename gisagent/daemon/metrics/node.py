@@ -54,8 +54,7 @@ def collect_map(inputs: ScrapeInputs) -> Iterator[Metric]:
 def collect_readings(inputs: ScrapeInputs) -> Iterator[Metric]:
     families: defaultdict[str, list[Field]] = defaultdict(list)
     for field in inputs.fields.values():
-        if not field.same_as:
-            families[field.metric].append(field)
+        families[field.metric].append(field)
     samples = inputs.state.card_samples.items()
     for name, fields in families.items():
         family = fields[-1].family
