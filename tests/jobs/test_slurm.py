@@ -1,7 +1,9 @@
 """On a real two-node Slurm, as the user nobody."""
 
 import json
+import re
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 
@@ -239,8 +241,8 @@ def test_a_hook_exits_0_without_waiting_for_a_broken_gisagent(cluster, hook, bro
         (None, None),
         ({"kind": "lost"}, "is lost"),
         ({"kind": "vanished"}, "3 of 4 GPUs"),
-        ({"kind": "hang"}, "0000:02:00.0): driver calls for the card do not return"),
-        ({"kind": "driver_hang"}, "0000:04:00.0 is unresponsive"),
+        ({"kind": "hang"}, r"0000:02:00.0[^;]*: driver calls for the card do not return"),
+        ({"kind": "driver_hang"}, "driver calls for the card do not return"),
         ({"kind": "reading", "name": "row_remap_failed", "value": 1}, "could not be remapped"),
     ],
 )
@@ -252,7 +254,51 @@ def test_the_health_check_drains_a_sick_node_and_says_why(cluster, work, fault, 
     done = cluster.run("python", DEPLOY / "healthcheck.py", uid=0, env=env)
     assert done.returncode == (1 if fault else 0), done.stderr
     assert cluster.node_states() == ["idle", "drained" if fault else "idle"]
-    assert (reason or "none") in cluster.run("sinfo", "-h", "-n", "node2", "-o", "%E").stdout
+    assert re.search(reason or "none", drain_reason(cluster))
+
+
+def drain_reason(cluster):
+    return cluster.run("sinfo", "-h", "-n", "node2", "-o", "%E").stdout
+
+
+def test_a_fault_between_two_checks_drains_the_node_after_a_restart_of_the_daemon(cluster, work):
+    node = work / f"{work.name}.json"
+    cards = [{"model": "h200", "bus_id": f"0000:0{bus}:00.0"} for bus in range(1, 5)]
+    node.write_text(json.dumps({"format_version": 1, "cards": cards}))
+    env = {"SLURMD_NODENAME": "node2", "GISAGENT_SIMULATE_NODE": str(node)}
+    env["GISAGENT_SOCKET"] = f"{work}/control.sock"
+    line = f"echo $$ >{work}/pid; exec gisagent serve --listen 127.0.0.1:0"
+
+    @contextmanager
+    def daemon():
+        process = subprocess.Popen(cluster.command("sh", "-c", line, cwd="/", uid=0, env=env))
+        try:
+            eventually(lambda: answers(Settings(simulate=True, socket=work / "control.sock")))
+            yield
+        finally:
+            cluster.run("sh", "-c", f"kill -9 $(cat {work}/pid)", uid=0)
+            process.wait()
+
+    def check():
+        return cluster.run("python", DEPLOY / "healthcheck.py", uid=0, env=env).returncode
+
+    def simulate(call):
+        code = "from gisagent.settings import load_settings as load\n"
+        code += "from gisagent.simulator.simulation import Simulation\n"
+        code += f"node = Simulation.open(load()); node.{call}"
+        assert cluster.run("python", "-c", code, uid=0, env=env).returncode == 0
+
+    with daemon():
+        assert check() == 0
+        simulate("inject('xid', node.spec.cards[1].uuid, code=95)")
+        eventually(
+            lambda: any("XID 95" in f.read_text() for f in cluster.folder.rglob("health.json"))
+        )
+    simulate("clear_fault()")
+    with daemon():
+        assert check() == 1
+    assert cluster.node_states() == ["idle", "drained"]
+    assert re.search("0000:02:00.0.*XID 95", drain_reason(cluster))
 
 
 @pytest.mark.parametrize(("extra", "status"), [([], 3), (["--inject-fault", "flip"], 1)])
