@@ -114,6 +114,7 @@ def test_nothing_public_disappears_and_nothing_new_goes_unlisted(simulate, tmp_p
         *value_keys(Conflict, "json list.conflicts[]"),
         *json_keys({**node.json("resolve", "--to", "uuid"), "gpus": []}, "resolve"),
         *json_keys(node.json("doctor"), "doctor"),
+        *json_keys(node.json("health"), "health"),
         *served(node, tmp_path),
     }
     pinned = set(PINNED.read_text().splitlines())

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from gisagent.health.monitor import HealthMonitor, NodeMemory
 
 _NOT_READY = 802
+# Unless NVML fails too, this may be only a wrong libcuda on this process's own path.
+_VERSION_MISMATCH = 803
 # With these, the fault is the node's only if the process may use the driver's memory manager.
 _NOT_INITIALISED, _UNKNOWN = 3, 999
 
@@ -64,7 +66,7 @@ class WatchedNode(Node):
             self._facts = NodeFacts(
                 self.machine.uptime_seconds(),
                 self.machine.driver_load(),
-                self._cuda_failure(self.cuda_status(snapshot.map)),
+                self._cuda_failure(snapshot.map),
             )
         self.health.observe(snapshot, self._facts)
         return replace(snapshot, problems=self.health.shown())
@@ -73,11 +75,14 @@ class WatchedNode(Node):
         """CUDA's answer with its variables cleared: they could hide a failure, or cause one."""
         return None if gpu_map.cuda_environment else gpu_map.sources.get("cuda")
 
-    def _cuda_failure(self, status: SourceStatus | None) -> str | None:
+    def _cuda_failure(self, gpu_map: GpuMap) -> str | None:
+        status = self.cuda_status(gpu_map)
         if status is None or status.state == "up":
             return None if status is None else ""
         code = failure_code(status)
-        unexplained = code in (_NOT_INITIALISED, _UNKNOWN)
-        if code == _NOT_READY or (unexplained and self.machine.may_open("/dev/nvidia-uvm")):
-            return status.reason
-        return None
+        of_the_node = (
+            code == _NOT_READY
+            or (code == _VERSION_MISMATCH and gpu_map.sources["nvml"].state == "down")
+            or (code in (_NOT_INITIALISED, _UNKNOWN) and self.machine.may_open("/dev/nvidia-uvm"))
+        )
+        return status.reason if of_the_node else None

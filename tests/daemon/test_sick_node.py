@@ -86,8 +86,9 @@ def test_the_map_follows_a_card_that_is_repartitioned(simulate, serve):
     assert not any(old.uuid in scrape.text for old in card.slices)
 
 
-def test_only_errors_that_are_new_count_against_a_card(simulate, serve):
-    node = simulate({"cards": [{"model": "h200", "readings": {"uncorrectable_ecc_errors": 3}}]})
+def test_errors_from_before_the_driver_was_loaded_do_not_count_against_a_card(simulate, serve):
+    readings = {"uncorrectable_lifetime_ecc_errors": 3}
+    node = simulate({"cards": [{"model": "h200", "readings": readings}]})
     daemon, uuid = serve(), node.cards[0].uuid
     node.simulation.inject("reading", uuid, name="clock_event_reasons", value=0x24)
     scrape = daemon.until_value("gpu_health", 1, state="warning")

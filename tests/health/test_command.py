@@ -147,9 +147,11 @@ def test_a_failed_stress_run_stands_until_a_pass_as_long_and_as_wide(simulate, s
 
 def test_a_driver_that_nobody_can_use_is_named_beside_a_daemon_too(node, serve):
     node.simulation.inject("version_mismatch")
-    daemon = serve(ready=False)
+    # An engine that started before the upgrade still reads the cards.
+    assert health(node) == (1, [["cuda_cannot_start"]] * 3)
+    daemon = serve("--dcgm-host", "off", ready=False)
     daemon.until_value("source_up", 0, source="nvml")
-    done = node.run("health", "--json")
+    done = node.run("health", "--json", "--dcgm-host", "off")
     report = json.loads(done.stdout)
     assert (done.returncode, report["gpus"], report["answered_by"]) == (3, [], "fresh_reading")
     assert "version" in report["reason"]

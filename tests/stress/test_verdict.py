@@ -36,7 +36,7 @@ def test_what_happens_to_the_hardware_during_the_run_decides(simulate):
     node = simulate({"cards": [{"model": "h200"}] * 5})
     ecc, xid, braked, warm, hot = (card.uuid for card in node.cards)
     inject = node.simulation.inject
-    inject("count", warm, name="uncorrectable_ecc_errors", amount=3)  # Before the run: normal.
+    inject("count", warm, name="uncorrectable_lifetime_ecc_errors", amount=3)  # Normal.
     with under_load(node) as run:
         inject("count", ecc, name="uncorrectable_ecc_errors", amount=1)
         inject("xid", xid, code=48)
