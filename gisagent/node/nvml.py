@@ -172,7 +172,7 @@ def _fault(child: Child, survey: Future[Survey]) -> CollectorFault | None:
         reason = f"the collector process is stopped. Continue it with `kill -CONT {child.pid}`"
         return CollectorFault("down", reason) if child.stopped else None
     error = survey.exception()
-    if isinstance(error, ChildDiedError) or str(error) == NO_THREAD:
+    if isinstance(error, ChildDiedError) or str(error).startswith((NO_THREAD, "MemoryError")):
         return CollectorFault("down", f"NVML failed: {error}")
     return None
 

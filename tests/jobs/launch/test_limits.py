@@ -5,12 +5,15 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
 
+from gisagent.node import nvml
 from gisagent.records.files import read_records
 from gisagent.records.store import RecordStore
+from gisagent.util.errors import UnavailableError
 from tests.jobs.jobs_support import finished, records
 from tests.support import DATA, GISAGENT, ROOT
 
@@ -102,6 +105,12 @@ def test_cards_that_do_not_fit_in_the_address_space_are_warned_of(simulate):
     said = run(node, ["prlimit", f"--as={200 * 2**20}"], WAIT + SHOW)
     assert "readings are missing" in said
     assert "ulimit -v 204800" in said
+
+
+def test_a_collector_that_runs_out_of_memory_is_at_fault_and_not_the_driver():
+    survey = Future()
+    survey.set_exception(UnavailableError("MemoryError: "))
+    assert isinstance(nvml._fault(None, survey), nvml.CollectorFault)
 
 
 def test_a_record_that_no_thread_can_write_is_warned_of_and_written_later(tmp_path, monkeypatch):
