@@ -167,7 +167,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     if any(line.count(".") > 100 for line in text.split("\n")):
         raise UsageError(f"{shown} has a line with over 100 dots. Write plain key = value lines.")
     try:
-        table = tomllib.loads(text)
+        table = tomllib.loads(text, parse_float=_as_typed)
     except (ValueError, RecursionError) as error:
         raise UsageError(
             f'{shown} is not TOML: {error}. Write lines such as interval = "1s".'
@@ -188,6 +188,11 @@ def _read_config(path: Path) -> dict[str, Any]:
             raise UsageError(f"{shown}: {name} is set twice. Keep one line.")
         values[name] = _parsed(name, value, f"{shown}: {name}")
     return values
+
+
+def _as_typed(number: str) -> str | float:
+    """As a number, the version in ``expect_driver = 560.70`` would lose its last digit."""
+    return number if re.fullmatch(r"[0-9]+\.[0-9]+", number) else float(number)
 
 
 def _default_state_dir() -> Path:

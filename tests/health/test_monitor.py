@@ -205,3 +205,9 @@ def test_a_damaged_file_costs_one_warning(text):
     file.path.parent.mkdir(parents=True)
     file.path.write_text(text)
     assert (file.load(), len(warnings)) == (NodeMemory(), 1)
+
+
+def test_a_version_without_quotes_keeps_its_digits(tmp_path):
+    (tmp_path / "site.toml").write_text("expect_driver = 560.70\nexpect_power_limit = 700.0\n")
+    expected = Expectations.of(load_settings({"config": tmp_path / "site.toml"}))
+    assert expected == Expectations(driver="560.70", power_limit=700)
