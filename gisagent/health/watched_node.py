@@ -1,6 +1,6 @@
 """A node whose snapshots come with its cards' problems."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -31,7 +31,8 @@ class WatchedNode(Node):
     ) -> None:
         super().__init__(settings, fields=fields, embed_dcgm=embed_dcgm)
         self._memory: NodeMemory | None = None
-        self._facts, self._facts_of = NodeFacts(), GpuMap()
+        self._sources: Mapping[str, SourceStatus] | None = None
+        self._cuda: str | None = None
 
     def watch_whole_node(self, memory: "NodeMemory") -> None:
         """Go on from what an earlier monitor knew, and judge the node's software too.
@@ -60,16 +61,15 @@ class WatchedNode(Node):
         snapshot = super().snapshot(
             uuids, detail=detail, everything=everything, costly=costly, wait=wait
         )
-        # Once for each survey, which is when a new driver or CUDA's failure can show.
-        if self._memory is not None and snapshot.map.sources is not self._facts_of.sources:
-            self._facts_of = snapshot.map
-            self._facts = NodeFacts(
-                self.machine.uptime_seconds(),
-                self.machine.driver_load(),
-                self._cuda_failure(snapshot.map),
-            )
-        self.health.observe(snapshot, self._facts)
+        facts = NodeFacts() if self._memory is None else self._facts(snapshot.map)
+        self.health.observe(snapshot, facts)
         return replace(snapshot, problems=self.health.shown())
+
+    def _facts(self, gpu_map: GpuMap) -> NodeFacts:
+        # CUDA's answer changes only with the sources', and asking for it may start a probe.
+        if gpu_map.sources is not self._sources:
+            self._sources, self._cuda = gpu_map.sources, self._cuda_failure(gpu_map)
+        return NodeFacts(self.machine.uptime_seconds(), self.machine.driver_load(), self._cuda)
 
     def cuda_status(self, gpu_map: GpuMap) -> SourceStatus | None:
         """CUDA's answer with its variables cleared: they could hide a failure, or cause one."""

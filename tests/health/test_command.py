@@ -192,3 +192,16 @@ def test_a_real_gpu_raises_no_alarm():
     done = gisagent("health", "--strict", "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(card["health"]["state"] == "healthy" for card in json.loads(done.stdout)["gpus"])
+
+
+def test_a_daemon_that_started_with_the_boot_notices_when_cuda_is_overdue(simulate):
+    node = simulate({"cards": [{"model": "h200"}], "faults": [{"kind": "cuda_fails", "code": 802}]})
+    node.simulation.put_file("/proc/uptime", "42.0 80.0")
+    with WatchedNode(node.settings) as opened:
+        agent = Agent(opened, lambda *_: None)
+        agent.take_round()
+        assert agent.state.health[node.cards[0].uuid].problems == ()
+        node.simulation.put_file("/proc/uptime", "301.0 600.0")
+        agent.take_round()
+        [problem] = agent.state.health[node.cards[0].uuid].problems
+        assert problem.code == "cuda_cannot_start"
