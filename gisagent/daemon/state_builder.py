@@ -111,7 +111,7 @@ class StateBuilder:
             self._log("warning", f"{uuid} had XID {xid.code}: {xid.meaning}")
 
     def _node_problems(self) -> tuple[Problem, ...]:
-        problems = self._monitor.memory.problems
+        problems = self._monitor.own_problems
         for problem in problems:
             if problem not in self.state.node_problems:
                 self._log("warning", f"{problem.message}. {problem.next_step}")

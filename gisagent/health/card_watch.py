@@ -68,7 +68,6 @@ class CardWatch:
             memory = replace(memory, most_nvlinks=0, most_lanes=0)
         self.evidence = replace(
             node,
-            state=card.state,
             values=values,
             growth=self._growth(sample, now) if sample else {},
             silent=self._silent(sample, now) if sample else frozenset(),

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from gisagent.health.rules import REPLACE
 from gisagent.model.health import Problem
 
 CODE = "stress_failed"
@@ -32,8 +33,7 @@ class StressRun:
 
 def problem_of(reasons: Collection[str]) -> Problem | None:
     if not _WRONG.isdisjoint(reasons):
-        step = "Replace the card. `gisagent history --bundle FILE` gathers the evidence."
-        return Problem(CODE, "failure", "it gave wrong results under stress", step, "replace")
+        return Problem(CODE, "failure", "it gave wrong results under stress", REPLACE, "replace")
     if not _BROKE_DOWN.isdisjoint(reasons):
         step = "Look for XIDs in dmesg, reset the GPU, and repeat the stress run."
         return Problem(CODE, "failure", "it hung or raised an error under stress", step, "inspect")

@@ -35,14 +35,14 @@ class HealthMonitor:
         self._expected = expected
         self._boot_id, self._driver_load = memory.boot_id, memory.driver_load
         self._cards = {key: CardWatch(card) for key, card in memory.cards.items()}
-        self._own_problems = memory.problems
+        self.own_problems = memory.problems
         self._xids: dict[str, dict[XidKind, int]] = {}
         self._map, self._time = GpuMap(), 0.0
 
     @property
     def memory(self) -> NodeMemory:
         cards = {key: watch.memory for key, watch in self._cards.items()}
-        return NodeMemory(self._boot_id, self._driver_load, cards, self._own_problems)
+        return NodeMemory(self._boot_id, self._driver_load, cards, self.own_problems)
 
     @property
     def unsettled(self) -> bool:
@@ -71,7 +71,7 @@ class HealthMonitor:
             watch.observe(card, sample, node, snapshot.monotonic, snapshot.time)
             if card.uuid:
                 self._follow_xids(card.uuid, snapshot.xids_of(card))
-        self._own_problems = self.node_problems(self._expected)
+        self.own_problems = self.node_problems(self._expected)
 
     def shown(self) -> dict[str, tuple[Problem, ...]]:
         """By card: what it shows now. A job or a test is not judged by what came before it."""
@@ -89,7 +89,7 @@ class HealthMonitor:
 
     def node_problems(self, expected: Expectations) -> tuple[Problem, ...]:
         found = self._node_problems(expected.over(self._expected))
-        return dated(found, self._own_problems, self._time)
+        return dated(found, self.own_problems, self._time)
 
     def add_verdict(self, card: Gpu, run: StressRun, result: str, reasons: Collection[str]) -> None:
         self._watch(card).add_verdict(run, result, reasons, self._time)
@@ -102,7 +102,7 @@ class HealthMonitor:
         """Forget these cards' problems and baselines; or everything, the cards that went too."""
         self._cards = {k: w for k, w in self._cards.items() if uuids is not None and k not in uuids}
         if uuids is None:
-            self._own_problems = ()
+            self.own_problems = ()
 
     def _key(self, card: Gpu) -> str:
         """A card that is lost may no longer give its UUID."""
@@ -131,7 +131,7 @@ class HealthMonitor:
         if boot_id and self._boot_id and boot_id != self._boot_id:
             self._start_afresh({"reset", "reboot"})
             self._forget_states(lambda problem: problem.action != "replace")
-            self._own_problems = ()
+            self.own_problems = ()
             # Only what a boot does not mend is worth keeping, and no card has gone since.
             self._cards = {key: w for key, w in self._cards.items() if w.memory.problems}
             for watch in self._cards.values():
@@ -144,9 +144,8 @@ class HealthMonitor:
 
     def _follow_mig(self, snapshot: Snapshot) -> None:
         """A card that enters MIG mode takes its links down, and so its neighbours' ends too."""
-        known = (
-            card for card in snapshot.map if card.uuid in self._cards.keys() & snapshot.samples
-        )
+        both = self._cards.keys() & snapshot.samples.keys()
+        known = (card for card in snapshot.map if card.uuid in both)
         if any(card.mig_enabled != self._cards[card.uuid or ""].memory.mig for card in known):
             for watch in self._cards.values():
                 watch.settles_at = snapshot.monotonic + SETTLING_SECONDS
@@ -164,7 +163,7 @@ class HealthMonitor:
         nvml = self._map.sources.get("nvml")
         if nvml is None or nvml.state != "up":
             # Without the driver's answer, nothing is known to have changed.
-            yield from self._own_problems
+            yield from self.own_problems
             return
         places = {str(card.bus_id) for card in self._map}
         gone = [

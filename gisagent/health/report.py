@@ -23,11 +23,15 @@ class CardHealth:
 
     @property
     def title(self) -> str:
-        """As a person finds the card: on the screen, in the chassis, and on its label."""
-        number = self.index.nvml if self.index.nvidia_smi is None else self.index.nvidia_smi
-        known = [self.bus_id or self.uuid, self.serial and f"serial {self.serial}"]
-        where = ", ".join(filter(None, known))
-        return f"GPU {where}" if number is None else f"GPU {number} ({where})"
+        return card_title(self)
+
+
+def card_title(card: Gpu | CardHealth) -> str:
+    """As a person finds the card: on the screen, in the chassis, and on its label."""
+    number = card.index.nvml if card.index.nvidia_smi is None else card.index.nvidia_smi
+    known = [card.bus_id or card.uuid, card.serial and f"serial {card.serial}"]
+    where = ", ".join(str(part) for part in known if part)
+    return f"GPU {where}" if number is None else f"GPU {number} ({where})"
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ _RESETS, _REBOOTS = (1, 4, 6), (2, 7)
 _GIGATRANSFERS = {1: 2.5, 2: 5, 3: 8, 4: 16, 5: 32, 6: 64}
 _RESET = "Drain the node and reset the GPU (nvidia-smi -r) or reboot."
 _REBOOT = "Drain the node and reboot it."
-_REPLACE = "Replace the card. `gisagent history --bundle FILE` gathers the evidence."
+REPLACE = "Replace the card. `gisagent history --bundle FILE` gathers the evidence."
 _LINKS = "Check the links with nvidia-smi nvlink -s and -e, the bridge, and the fabric manager."
 _SLOT = "Reseat the card and its riser, and check the slot's settings in the firmware."
 _COOLING = "Check the fans, the airflow and the inlet temperature."
@@ -248,14 +248,14 @@ RULES = (
 
     Rule("uncorrectable_ecc", "failure", "reset",
          f"{_RESET} Replace the card if it happens again.", _uncorrectable),
-    Rule("row_remap_failed", "failure", "replace", _REPLACE,
+    Rule("row_remap_failed", "failure", "replace", REPLACE,
          _flag("row_remap_failed", "a memory row could not be remapped")),
-    Rule("sram_threshold", "failure", "replace", _REPLACE,
+    Rule("sram_threshold", "failure", "replace", REPLACE,
          _flag("sram_threshold_exceeded", "its SRAM has had more errors than NVIDIA allows")),
-    Rule("unrepairable_memory", "failure", "replace", _REPLACE,
+    Rule("unrepairable_memory", "failure", "replace", REPLACE,
          _flag("unrepairable_memory", "its memory has a fault that cannot be repaired")),
-    Rule("retired_pages_limit", "failure", "replace", _REPLACE, _retired_pages),
-    Rule("remapped_rows_limit", "failure", "replace", _REPLACE, _remapped_rows),
+    Rule("retired_pages_limit", "failure", "replace", REPLACE, _retired_pages),
+    Rule("remapped_rows_limit", "failure", "replace", REPLACE, _remapped_rows),
     Rule("row_remap_pending", "warning", "reset", _RESET,
          _flag("row_remap_pending", "a memory row waits to be remapped")),
     Rule("retired_pages_pending", "warning", "reset", _RESET,

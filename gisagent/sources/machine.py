@@ -117,9 +117,9 @@ class Machine:
                     continue
                 if not record:
                     return messages
-                prefix, _, message = record.decode(errors="replace").partition(";")
-                if prefix[1:2] == "," and prefix[0] < "8":
-                    messages.append((int(prefix.split(",")[2]) / 1e6, message.partition("\n")[0]))
+                if found := _kernel_message(record):
+                    prefix, message = found
+                    messages.append((int(prefix.split(",")[2]) / 1e6, message))
 
     def may_read(self, device: str) -> bool:
         return os.access(device, os.R_OK)
@@ -135,15 +135,21 @@ class Machine:
             # EAGAIN is the end. EPIPE means that old records were overwritten: read on next time.
             with contextlib.suppress(OSError):
                 while record := os.read(log, 8_192):
-                    prefix, _, message = record.decode(errors="replace").partition(";")
-                    # Programs can write here too, but never with the kernel's own facility, 0.
-                    if prefix[1:2] == "," and prefix[0] < "8":
-                        messages.append(message.partition("\n")[0])
+                    if found := _kernel_message(record):
+                        messages.append(found[1])
             return messages
 
         weakref.finalize(news, os.close, log).atexit = False
         os.lseek(log, 0, os.SEEK_END)
         return news
+
+
+def _kernel_message(record: bytes) -> tuple[str, str] | None:
+    """The prefix and the text of a record of /dev/kmsg, if the kernel itself wrote it."""
+    prefix, _, message = record.decode(errors="replace").partition(";")
+    # Programs can write here too, but never with the kernel's own facility, 0.
+    own = prefix[1:2] == "," and prefix[0] < "8"
+    return (prefix, message.partition("\n")[0]) if own else None
 
 
 def _run(command: Sequence[str], environment: Mapping[str, str]) -> tuple[int, str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from gisagent.daemon.metrics.exposition import Metric, Row, metric
 from gisagent.daemon.state import NodeState
-from gisagent.health.report import CardHealth
+from gisagent.health.report import card_title
 from gisagent.health.xid_table import RECOVERY_CODE
 from gisagent.health.xids import describe_xid
 from gisagent.model.health import Problem
@@ -18,8 +18,7 @@ def problem_metrics(state: NodeState) -> Iterator[Metric]:
     for uuid, card in state.cards.items():
         if (health := state.health_of(card)).problems:
             bus_id = card.bus_id and str(card.bus_id)
-            title = CardHealth(uuid, bus_id, card.index, card.name, card.serial, health).title
-            groups.append(((uuid, bus_id, title), health.problems))
+            groups.append(((uuid, bus_id, card_title(card)), health.problems))
     yield metric(
         "gisagent_gpu_problem",
         "uuid reason severity",
