@@ -6,21 +6,19 @@ from typing import Annotated
 
 import typer
 
-from gisagent.cli.options import NODE, Json, options
+from gisagent.cli.options import EXPECTATIONS, NODE, Json, options
 from gisagent.cli.output import print_json, warn
 from gisagent.health.check import check_health
 from gisagent.health.report import HealthReport
 from gisagent.mapping.selector import Selector
 from gisagent.model.health import Problem
 from gisagent.node.node import Node
-from gisagent.settings import ROWS, Settings
+from gisagent.settings import Settings
 from gisagent.util import typed_json
 from gisagent.util.text import printable
 
-_EXPECTATIONS = [name for name in ROWS if name.startswith("expect_")]
 
-
-@options(*NODE, "socket", *_EXPECTATIONS)
+@options(*NODE, "socket", *EXPECTATIONS)
 def command(
     settings: Settings,
     selector: Selector,
@@ -77,6 +75,8 @@ def _one_line(report: HealthReport) -> str:
 def _lines(report: HealthReport) -> Iterator[str]:
     how = "from the daemon" if report.answered_by == "daemon" else "read afresh, with no daemon"
     yield f"{report.host}{' (simulated)' * report.simulated}: {report.health.state} ({how})"
+    without = f"did not run: {report.dcgm_reason}" if report.dcgm_reason else "did not run"
+    yield f"DCGM's health check {'joined in' if report.dcgm_checked else without}."
     if report.reason:
         yield f"  {report.reason}. Run `gisagent doctor`."
     for problem in report.node_problems:

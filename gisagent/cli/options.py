@@ -14,6 +14,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else
 
 # The settings of every command that reads a node.
 NODE = ("simulate", "simulate_node", "dcgm_host", "slurm_numbering", "state_dir", "config")
+EXPECTATIONS = tuple(name for name in ROWS if name.startswith("expect_"))
 CACHE = ("force_detection", "no_cache", "mapping_file")
 
 Command = Callable[..., None]

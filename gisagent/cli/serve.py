@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gisagent.cli.options import NODE, options
+from gisagent.cli.options import EXPECTATIONS, NODE, options
 from gisagent.daemon.log import Level, Log
 from gisagent.daemon.metrics.dcgm_exporter.variables import exporter_settings, milliseconds
 from gisagent.settings import ROWS, Settings, load_settings
@@ -21,7 +21,7 @@ _SETTINGS = (
     *("job_series_expiry", "kubernetes", "kubelet_socket", "publish_group"),
     *("dcgm_group", "dcgm_profiling", "node_name", "log_format", "debug", *NODE),
     *("dcgm_exporter_metrics", "collectors", "hostname_label", "no_hostname"),
-    *("use_old_namespace", "hpc_job_mapping_dir"),
+    *("use_old_namespace", "hpc_job_mapping_dir", *EXPECTATIONS),
 )
 _EXPORTER_FLAGS = {
     "collectors": "-f",

@@ -24,7 +24,7 @@ class DaemonHealth:
     def __init__(self, node: WatchedNode, history: HistoryWriter, log: Log) -> None:
         self._file = MemoryFile(node.settings, partial(log, "warning"))
         node.watch_whole_node(self._file.load())
-        self.monitor, self._history, self._log = node.health, history, log
+        self._node, self.monitor, self._history, self._log = node, node.health, history, log
 
     def save(self) -> None:
         self._file.save(self.monitor.memory)
@@ -37,7 +37,7 @@ class DaemonHealth:
         cause = "the daemon is paused" if state.paused else None
         cause = "the daemon has no fresh readings" if state.stale and not cause else cause
         report = report_of(
-            self.monitor, state.map, state.samples, wanted, answered_by="daemon", cause=cause
+            self._node, state.map, state.samples, wanted, answered_by="daemon", cause=cause
         )
         return typed_json.encode(replace(report, paused=state.paused))
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from gisagent.health import failed_tests
+from gisagent.health.dcgm_incidents import judge_with_dcgm
 from gisagent.health.evidence import Evidence, Expectations
 from gisagent.health.failed_tests import StressRun
-from gisagent.health.rules import BY_CODE, SENSORS, judge
+from gisagent.health.rules import BY_CODE, FOUND_BY_DCGM, SENSORS
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.health import HARDWARE_SLOWDOWN, SLOWDOWN_BITS, Action, Problem
 from gisagent.model.snapshot import Sample
@@ -22,7 +23,7 @@ _MINUTE = 60.0
 _STORM_STEP_SECONDS = 300
 _MAX_FAILED_RUNS = 32
 _BAD_SLOWDOWNS = HARDWARE_SLOWDOWN | SLOWDOWN_BITS["software_thermal"]
-_ERROR_COUNTERS = ("correctable_ecc_errors", "pcie_replays")
+_ERROR_COUNTERS = ("correctable_ecc_errors", "pcie_replays", "slowed_thermal_seconds")
 
 
 @dataclass(frozen=True)
@@ -66,19 +67,25 @@ class CardWatch:
         memory, values = self.memory, sample.values if sample else {}
         if now < self.settles_at:
             memory = replace(memory, most_nvlinks=0, most_lanes=0)
+        silent = self._silent(sample, now) if sample else frozenset()
         self.evidence = replace(
             node,
             values=values,
             growth=self._growth(sample, now) if sample else {},
-            silent=self._silent(sample, now) if sample else frozenset(),
+            silent=silent,
+            failing=silent & sample.failed if sample else silent,
             lasting_slowdowns=self._lasting(values, now),
             most_nvlinks=max(memory.most_nvlinks, values.get("nvlink_links_up", 0)),
             most_lanes=max(memory.most_lanes, values.get("pcie_link_width", 0)),
             mig=card.mig_enabled if sample else memory.mig,
         )
-        found, untold = judge(self.evidence)
+        found, untold = judge_with_dcgm(self.evidence)
+        found = _no_better(found, memory.problems)
         if self.unsettled:
             untold |= {"hardware_slowdown", "thermal_slowdown"}
+        if node.incidents is not None:
+            # DCGM can tell of what it alone found, though we may lack the reading.
+            untold -= {p.code for p in memory.problems if p.message.startswith(FOUND_BY_DCGM)}
         storms = {
             code: seen
             for code, seen in memory.storms.items()
@@ -108,7 +115,8 @@ class CardWatch:
         own = self.memory.problems
         if (expected := expected.over(self.evidence.expected)) == self.evidence.expected:
             return own
-        found, untold = judge(replace(self.evidence, expected=expected))
+        found, untold = judge_with_dcgm(replace(self.evidence, expected=expected))
+        found = _no_better(found, own)
         told = {code for code in BY_CODE.keys() - untold if not BY_CODE[code].lingers_seconds}
         told |= {problem.code for problem in found}
         return (*dated(found, own, time), *(p for p in own if p.code not in told))
@@ -183,6 +191,12 @@ def _stands(problem: Problem, untold: Collection[str], storms: Collection[str]) 
     """Whether an open problem stays open, though the card does not show it now."""
     rule = BY_CODE.get(problem.code)
     return rule is None or rule.code in (storms if rule.lingers_seconds else untold)
+
+
+def _no_better(found: Iterable[Problem], earlier: Iterable[Problem]) -> list[Problem]:
+    """A storm stays at its worst until it ends: DCGM's finding may pass before ours does."""
+    failed = {problem.code for problem in earlier if problem.severity == "failure"}
+    return [p.worse(p.code in failed and bool(BY_CODE[p.code].lingers_seconds)) for p in found]
 
 
 def _weight(problem: Problem) -> tuple[bool, bool, bool]:

@@ -60,8 +60,13 @@ def _ask_daemon(
 
 
 class _CheckedNode(WatchedNode):
+    dcgm_patience = 3.0
+
     def cuda_status(self, gpu_map: GpuMap) -> SourceStatus | None:
-        return super().cuda_status(gpu_map) or self.ask_cuda({}).status
+        """Asked with its variables cleared: they could hide a failure, or cause one."""
+        if gpu_map.cuda_environment:
+            return self.ask_cuda({}).status
+        return super().cuda_status(gpu_map)
 
 
 def _read(
@@ -72,8 +77,10 @@ def _read(
     with _CheckedNode(replace(settings, no_cache=True)) as node:
         node.watch_whole_node(file.load())
         if clear:
+            # First learn the XIDs that DCGM still names, so that they are cleared too.
+            node.snapshot()
             node.health.clear(uuids)
-            if file.path.exists():
+            if file.path.exists() or node.health.memory.dcgm_xids:
                 file.write(node.health.memory)
         snapshot = node.snapshot(everything=True, costly=True)
         began = time.monotonic()
@@ -85,7 +92,7 @@ def _read(
             time.sleep(_PAUSE_SECONDS)
             snapshot = node.snapshot(everything=True, costly=True)
         report = report_of(
-            node.health, snapshot.map, snapshot.samples, Expectations(), answered_by="fresh_reading"
+            node, snapshot.map, snapshot.samples, Expectations(), answered_by="fresh_reading"
         )
     # A hidden card is another job's, and is neither missing nor ours to judge.
     hidden = {str(card.bus_id) for card in snapshot.map if card.state == "hidden"}

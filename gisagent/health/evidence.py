@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
+from gisagent.model.health import Incident
 from gisagent.model.sighting import GpuState
 from gisagent.settings import Settings
 
@@ -40,6 +41,8 @@ class Evidence:
     growth: Mapping[str, float] = field(default_factory=dict)
     # The readings that the driver answers with an error, or that the card gave and gives no more.
     silent: frozenset[str] = frozenset()
+    # Those of them that the driver answers with an error.
+    failing: frozenset[str] = frozenset()
     # The slowdown bits that have been set for long enough to count.
     lasting_slowdowns: int = 0
     # The most that the card had since the last boot, reset or change of MIG mode.
@@ -53,4 +56,6 @@ class Evidence:
     booted: bool = False
     # Why CUDA cannot start, if that is the node's fault. Empty if it starts; None if not known.
     cuda_failure: str | None = None
+    # What DCGM's health check finds, but for XIDs and what is normal. None if it did not run.
+    incidents: tuple[Incident, ...] | None = None
     expected: Expectations = NO_EXPECTATIONS

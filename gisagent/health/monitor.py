@@ -1,18 +1,19 @@
 """A node's health over time: each card's, and the problems that belong to no card in the map."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from gisagent.health.card_watch import CardMemory, CardWatch, dated
+from gisagent.health.dcgm_incidents import problem_of, states_among, xid_of
 from gisagent.health.evidence import NO_EXPECTATIONS, Evidence, Expectations
 from gisagent.health.failed_tests import StressRun
 from gisagent.health.rules import BY_CODE
 from gisagent.health.xids import xid_problems
 from gisagent.model.gpu_map import Gpu, GpuMap
-from gisagent.model.health import Action, NodeFacts, Problem
+from gisagent.model.health import Action, DcgmCheck, NodeFacts, Problem
 from gisagent.model.snapshot import Snapshot
-from gisagent.model.xid import XidKind, new_xids
+from gisagent.model.xid import XidKind, by_code, new_xids
 
 # The fabric manager, and with it CUDA, may take this long to start after a boot.
 BOOT_SECONDS = 300
@@ -28,6 +29,8 @@ class NodeMemory:
     # By UUID; by bus ID for a card that has never given one.
     cards: Mapping[str, CardMemory] = field(default_factory=dict)
     problems: tuple[Problem, ...] = ()
+    # By card, the XIDs that DCGM's check named last. It goes on naming one that was cleared.
+    dcgm_xids: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 class HealthMonitor:
@@ -37,12 +40,17 @@ class HealthMonitor:
         self._cards = {key: CardWatch(card) for key, card in memory.cards.items()}
         self.own_problems = memory.problems
         self._xids: dict[str, dict[XidKind, int]] = {}
+        self._dcgm_xids = memory.dcgm_xids
         self._map, self._time = GpuMap(), 0.0
+        self._booted = False
+        self.dcgm: DcgmCheck | None = None
 
     @property
     def memory(self) -> NodeMemory:
         cards = {key: watch.memory for key, watch in self._cards.items()}
-        return NodeMemory(self._boot_id, self._driver_load, cards, self.own_problems)
+        return NodeMemory(
+            self._boot_id, self._driver_load, cards, self.own_problems, self._dcgm_xids
+        )
 
     @property
     def unsettled(self) -> bool:
@@ -52,25 +60,29 @@ class HealthMonitor:
     def observe(self, snapshot: Snapshot, facts: NodeFacts) -> None:
         self._follow_restarts(snapshot.boot_id, facts.driver_load)
         self._map, self._time = snapshot.map, snapshot.time
-        booted = (facts.uptime_seconds or 0) > BOOT_SECONDS
+        self._booted, self.dcgm = (facts.uptime_seconds or 0) > BOOT_SECONDS, facts.dcgm
         usual = _usual_nvlinks(snapshot)
         self._follow_mig(snapshot)
         for card in snapshot.map:
             watch = self._watch(card)
             if watch.evidence.state == "lost" and card.state == "ok":
                 watch.start_afresh({"reset"})
+            sample = snapshot.samples.get(card.uuid or "")
+            incidents = self.dcgm.cards.get(card.uuid or "") if self.dcgm else None
             node = Evidence(
                 card.state,
                 usual_nvlinks=usual.get(card.name, 0),
                 vbios=card.vbios,
-                booted=booted,
+                booted=self._booted,
                 cuda_failure=facts.cuda_failure if card.state == "ok" else None,
+                incidents=states_among(incidents) if sample and incidents is not None else None,
                 expected=self._expected,
             )
-            sample = snapshot.samples.get(card.uuid or "")
             watch.observe(card, sample, node, snapshot.monotonic, snapshot.time)
             if card.uuid:
                 self._follow_xids(card.uuid, snapshot.xids_of(card))
+            if card.uuid and incidents is not None and card.state != "hidden":
+                self._follow_dcgm_xids(card.uuid, filter(None, map(xid_of, incidents)))
         self.own_problems = self.node_problems(self._expected)
 
     def shown(self) -> dict[str, tuple[Problem, ...]]:
@@ -127,11 +139,19 @@ class HealthMonitor:
             self._cards[uuid].withdraw(lambda p: p.message in bare or p.xid in replaced)
             self._cards[uuid].add_events(xid_problems(new), self._time)
 
+    def _follow_dcgm_xids(self, uuid: str, codes: Iterable[int]) -> None:
+        """DCGM also knows those from before we listened. Of one that we heard, we know more."""
+        named, earlier = tuple(sorted(set(codes))), self._dcgm_xids.get(uuid, ())
+        if named != earlier:
+            self._dcgm_xids = {**self._dcgm_xids, uuid: named}
+            new = set(named).difference(earlier, by_code(self._xids[uuid]))
+            self._cards[uuid].add_events(xid_problems(new), self._time)
+
     def _follow_restarts(self, boot_id: str | None, driver_load: str | None) -> None:
         if boot_id and self._boot_id and boot_id != self._boot_id:
             self._start_afresh({"reset", "reboot"})
             self._forget_states(lambda problem: problem.action != "replace")
-            self.own_problems = ()
+            self.own_problems, self._dcgm_xids = (), {}
             # Only what a boot does not mend is worth keeping, and no card has gone since.
             self._cards = {key: w for key, w in self._cards.items() if w.memory.problems}
             for watch in self._cards.values():
@@ -139,6 +159,7 @@ class HealthMonitor:
         elif driver_load and self._driver_load and driver_load != self._driver_load:
             self._start_afresh({"reset"})
             self._forget_states(lambda problem: problem.action == "reset")
+            self._dcgm_xids = {}
         self._boot_id = boot_id or self._boot_id
         self._driver_load = driver_load or self._driver_load
 
@@ -182,6 +203,10 @@ class HealthMonitor:
             message = f"the driver is {nvml.version}, not {expected.driver}"
             step = "Install that driver, or change expect_driver."
             yield Problem("expect_driver", "failure", message, step, "inspect")
+        if self.dcgm is None:
+            yield from (p for p in self.own_problems if p.code == "dcgm_incident")
+        elif self._booted and (incidents := states_among(self.dcgm.node)):
+            yield problem_of(max(incidents, key=lambda incident: incident.fails))
 
 
 def _is_version(version: str, wanted: str) -> bool:

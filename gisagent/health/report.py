@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from gisagent.health.evidence import Expectations
-from gisagent.health.monitor import HealthMonitor
+from gisagent.health.watched_node import WatchedNode
 from gisagent.model.gpu_map import Gpu, GpuMap, Indices
 from gisagent.model.health import Health, Problem, health_of
 
@@ -47,6 +47,9 @@ class HealthReport:
     reason: str | None = None
     # The daemon has let go of the driver, as for a reset, and nobody else should take it up.
     paused: bool = False
+    # Whether DCGM's health check joined in, and if not, why.
+    dcgm_checked: bool = False
+    dcgm_reason: str | None = None
 
     @property
     def health(self) -> Health:
@@ -60,7 +63,7 @@ class HealthReport:
 
 
 def report_of(
-    monitor: HealthMonitor,
+    node: WatchedNode,
     gpu_map: GpuMap,
     sampled: Collection[str],
     expected: Expectations,
@@ -69,7 +72,7 @@ def report_of(
     cause: str | None = None,
 ) -> HealthReport:
     """``sampled``: the cards that give readings. ``cause``: why none does, if that is known."""
-    nvml = gpu_map.sources.get("nvml")
+    monitor, nvml = node.health, gpu_map.sources.get("nvml")
     cause = cause or (nvml.reason if nvml and nvml.state != "up" else None)
 
     def entry(card: Gpu) -> CardHealth:
@@ -88,4 +91,6 @@ def report_of(
         tuple(map(entry, gpu_map)),
         monitor.node_problems(expected),
         None if gpu_map else cause or "the driver finds no GPU",
+        dcgm_checked=node.without_dcgm is None,
+        dcgm_reason=node.without_dcgm,
     )

@@ -1,10 +1,18 @@
 """The one table of health rules. Every part that judges a card reads it through `judge`."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from gisagent.health.evidence import Evidence
-from gisagent.model.health import HARDWARE_SLOWDOWN, SLOWDOWN_BITS, Action, Problem, Severity
+from gisagent.model.health import (
+    HARDWARE_SLOWDOWN,
+    SLOWDOWN_BITS,
+    Action,
+    Incident,
+    Problem,
+    Severity,
+)
 
 # A storm is this many in a minute. A sound card has a few in a day.
 ECC_STORM, NVLINK_STORM = 1_000, 100
@@ -12,11 +20,22 @@ ECC_STORM, NVLINK_STORM = 1_000, 100
 STORM_SECONDS = 3_600
 # NVIDIA's limits, beyond which it takes a card back.
 MAX_RETIRED_PAGES, MAX_UNCORRECTABLE_REMAPS = 63, 512
+# Beyond this it does so if the count keeps growing.
+MANY_UNCORRECTABLE_PAGES = 15
+# DCGM's limits: bit errors that correction leaves, and any symbol error. "None" reads 15e-238.
+_MAX_BIT_ERRORS = {"effective": 1e-12, "symbol": 1e-200}
+# A link mends these itself, so they count only in a storm.
+_MENDED_LINK_ERRORS = ("crc_flit", "crc_data", "replay", "effective", "transmit_discard")
+# No bridge or board leaves just one of this many links unused.
+_MANY_LINKS = 12
 # An idle PCIe link may train down, so it is judged only from this utilization on.
 BUSY = 0.5
 SENSORS = ("temperature_celsius", "power_watts", "sm_clock_hertz")
 # The counters whose growth a job's record must have seen before it calls a card healthy.
 WATCHED_COUNTERS = ("uncorrectable_ecc_errors", "recovery_nvlink_errors")
+
+# How a problem's message begins if our own readings do not show it.
+FOUND_BY_DCGM = "DCGM's health check: "
 
 _FABRIC_STARTING, _FABRIC_COMPLETED = (1, 2), 3
 # The values of NVML's recovery action.
@@ -45,6 +64,8 @@ class Rule:
     lingers_seconds: float = 0
     # Software that does not start says nothing of the card, so jobs and tests leave it out.
     about_the_card: bool = True
+    # The codes of DCGM's incidents that mean the same.
+    dcgm: tuple[int, ...] = ()
 
     def problem(self, message: object) -> Problem:
         return Problem(self.code, self.severity, str(message), self.next_step, self.action)
@@ -82,6 +103,13 @@ def _retired_pages(card: Evidence) -> object:
     return count >= MAX_RETIRED_PAGES and f"{count:.0f} memory pages are retired, which is too many"
 
 
+def _many_retired_pages(card: Evidence) -> object:
+    count = card.values["uncorrectable_retired_pages"]
+    return count > MANY_UNCORRECTABLE_PAGES and (
+        f"{count:.0f} memory pages are retired for uncorrectable errors"
+    )
+
+
 def _remapped_rows(card: Evidence) -> object:
     count = card.values["uncorrectable_remapped_rows"]
     return count >= MAX_UNCORRECTABLE_REMAPS and (
@@ -96,6 +124,35 @@ def _sensors(card: Evidence) -> object:
     if len(card.values.keys() & set(SENSORS)) < len(SENSORS) - 1:
         raise CannotTell
     return None
+
+
+def _power_sensor(card: Evidence) -> object:
+    if "power_watts" in card.failing and len(card.silent.intersection(SENSORS)) == 1:
+        return "the driver gives an error for its power draw"
+    if "power_watts" not in card.values:
+        raise CannotTell
+    return None
+
+
+def _thermal_slowdown(card: Evidence) -> object:
+    message = "the driver lowered the clocks for heat"
+    # The counter also shows a slowdown that came and went between two readings.
+    if card.growth.get("slowed_thermal_seconds"):
+        return message
+    return _slowdown(SLOWDOWN_BITS["software_thermal"], message)(card)
+
+
+def finding_of(incident: Incident) -> str:
+    """DCGM's words, without its advice, and without a GPU number that no other tool may share."""
+    # The advice follows with or without a full stop.
+    words = re.split(r"\.(?: |$)| (?=(?:Check|Monitor|Reconnect|Run) )", incident.message)[0]
+    return f"{FOUND_BY_DCGM}{re.sub('GPU [0-9]+', 'this GPU', words)}"
+
+
+def _other_incident(card: Evidence) -> object:
+    if card.incidents is None:
+        raise CannotTell
+    return next((finding_of(item) for item in card.incidents if item.code not in BY_INCIDENT), None)
 
 
 def _cuda(card: Evidence) -> object:
@@ -118,7 +175,9 @@ def _fabric_health(card: Evidence) -> object:
         return None
     faults = {
         "its bandwidth is degraded": mask & 3 == 1,
+        "a route is being recovered": mask >> 2 & 3 == 1,
         "a route is unhealthy": mask >> 4 & 3 == 1,
+        "it is recovering from a timeout": mask >> 6 & 3 == 1,
         "it is wrongly configured": mask >> 8 & 15 > 1,
     }
     found = [text for text, holds in faults.items() if holds]
@@ -139,8 +198,13 @@ def _nvlinks_lost(card: Evidence) -> object:
 
 def _nvlinks_few(card: Evidence) -> object:
     up, usual = _links_up(card), card.usual_nvlinks
-    explained = card.expected.nvlinks is not None or up < card.most_nvlinks
-    return up < usual and not explained and f"{up:.0f} NVLinks are up; its fellows have {usual:.0f}"
+    if card.expected.nvlinks is not None or up < card.most_nvlinks:
+        return None
+    if up < usual:
+        return f"{up:.0f} NVLinks are up; its fellows have {usual:.0f}"
+    links = card.values.get("nvlink_links", 0)
+    one_down = links >= _MANY_LINKS and up == links - 1 != usual
+    return one_down and f"one of its {links:.0f} NVLinks is down"
 
 
 def _expected_nvlinks(card: Evidence) -> object:
@@ -221,8 +285,22 @@ def _replay_storm(card: Evidence) -> object:
 def _nvlink_errors(card: Evidence) -> object:
     if any(n for name, n in card.growth.items() if name.endswith("recovery_nvlink_errors")):
         return "an NVLink had to recover"
-    count = sum(grown for name, grown in card.growth.items() if name.endswith("_nvlink_errors"))
+    grown = {
+        name.removesuffix("_nvlink_errors"): count
+        for name, count in card.growth.items()
+        if count and name.endswith("_nvlink_errors")
+    }
+    if unmended := sorted(grown.keys() - _MENDED_LINK_ERRORS):
+        return f"an NVLink had an error that it could not correct ({', '.join(unmended)})"
+    count = sum(grown.values())
     return count >= NVLINK_STORM and f"its NVLinks had {count:,.0f} errors in a minute"
+
+
+def _nvlink_bit_errors(card: Evidence) -> object:
+    for kind, most in _MAX_BIT_ERRORS.items():
+        if (rate := card.values[f"{kind}_nvlink_bit_error_ratio"]) > most:
+            return f"an NVLink's {kind} bit error rate is {rate:.1e}"
+    return None
 
 
 def _hot_memory(card: Evidence) -> object:
@@ -239,27 +317,34 @@ RULES = (
          lambda card: card.state == "unresponsive" and "driver calls for the card do not return"),
     Rule("sensor_errors", "failure", "reboot", f"Look for XIDs in dmesg. {_REBOOT}", _sensors),
     Rule("reset_required", "failure", "reset", _RESET,
-         _recovery(_RESETS, "the driver asks for a reset")),
+         _recovery(_RESETS, "the driver asks for a reset"), dcgm=(125, 128)),
     Rule("reboot_required", "failure", "reboot", _REBOOT,
-         _recovery(_REBOOTS, "the driver asks for a reboot")),
+         _recovery(_REBOOTS, "the driver asks for a reboot"), dcgm=(126,)),
     Rule("recovery_required", "warning", "inspect",
          "Let its jobs end, and read the recovery action in nvidia-smi -q.",
-         _other_recovery),
+         _other_recovery, dcgm=(127,)),
+    Rule("power_unreadable", "warning", "inspect",
+         "Look for XIDs in dmesg, and see whether a reset brings the reading back.",
+         _power_sensor, dcgm=(11,)),
 
     Rule("uncorrectable_ecc", "failure", "reset",
-         f"{_RESET} Replace the card if it happens again.", _uncorrectable),
+         f"{_RESET} Replace the card if it happens again.", _uncorrectable, dcgm=(4,)),
     Rule("row_remap_failed", "failure", "replace", REPLACE,
-         _flag("row_remap_failed", "a memory row could not be remapped")),
+         _flag("row_remap_failed", "a memory row could not be remapped"), dcgm=(80,)),
     Rule("sram_threshold", "failure", "replace", REPLACE,
          _flag("sram_threshold_exceeded", "its SRAM has had more errors than NVIDIA allows")),
     Rule("unrepairable_memory", "failure", "replace", REPLACE,
-         _flag("unrepairable_memory", "its memory has a fault that cannot be repaired")),
-    Rule("retired_pages_limit", "failure", "replace", REPLACE, _retired_pages),
-    Rule("remapped_rows_limit", "failure", "replace", REPLACE, _remapped_rows),
+         _flag("unrepairable_memory", "its memory has a fault that cannot be repaired"),
+         dcgm=(52,)),
+    Rule("retired_pages_limit", "failure", "replace", REPLACE, _retired_pages, dcgm=(7,)),
+    Rule("retired_pages_many", "warning", "inspect",
+         "Replace the card if more than one page a week is retired.",
+         _many_retired_pages, dcgm=(8,)),
+    Rule("remapped_rows_limit", "failure", "replace", REPLACE, _remapped_rows, dcgm=(132,)),
     Rule("row_remap_pending", "warning", "reset", _RESET,
          _flag("row_remap_pending", "a memory row waits to be remapped")),
     Rule("retired_pages_pending", "warning", "reset", _RESET,
-         _flag("retired_pages_pending", "a memory page waits to be retired")),
+         _flag("retired_pages_pending", "a memory page waits to be retired"), dcgm=(6,)),
     Rule("channel_repair_pending", "warning", "reset", _RESET,
          _flag("channel_repair_pending", "a memory channel waits to be repaired")),
     Rule("tpc_repair_pending", "warning", "reset", _RESET,
@@ -268,27 +353,33 @@ RULES = (
          "Run `gisagent run-stress` on it, and replace the card if the errors go on.",
          _ecc_storm, STORM_SECONDS),
     Rule("inforom_corrupt", "warning", "inspect", "Ask the vendor to write the InfoROM again.",
-         _flag("inforom_corrupt", "its InfoROM is corrupt")),
+         _flag("inforom_corrupt", "its InfoROM is corrupt"), dcgm=(9,)),
 
     Rule("cuda_cannot_start", "failure", "inspect",
          "Run `gisagent doctor`, and look for NVRM lines in dmesg.", _cuda, about_the_card=False),
     Rule("fabric_not_ready", "failure", "inspect",
-         "Check that nvidia-fabricmanager runs, and read its log.", _fabric, about_the_card=False),
-    Rule("fabric_degraded", "warning", "inspect", "Read the fabric manager's log.", _fabric_health),
+         "Check that nvidia-fabricmanager runs, and read its log.", _fabric,
+         about_the_card=False, dcgm=(123,)),
+    Rule("fabric_degraded", "warning", "inspect", "Read the fabric manager's log.", _fabric_health,
+         dcgm=(33,)),
     Rule("nvlinks_lost", "failure", "inspect", _LINKS, _nvlinks_lost),
     Rule("nvlinks_few", "warning", "inspect",
-         f"{_LINKS} If the card has no bridge, set expect_nvlinks to 0.", _nvlinks_few),
-    Rule("nvlink_errors", "warning", "inspect", _LINKS, _nvlink_errors, STORM_SECONDS),
+         f"{_LINKS} If the card has no bridge, set expect_nvlinks to 0.", _nvlinks_few,
+         dcgm=(14,)),
+    Rule("nvlink_errors", "warning", "inspect", _LINKS, _nvlink_errors, STORM_SECONDS,
+         dcgm=(13, 70, 71)),
+    Rule("nvlink_bit_errors", "warning", "inspect", _LINKS, _nvlink_bit_errors, dcgm=(119, 121)),
     Rule("pcie_narrow", "warning", "inspect",
          f"{_SLOT} If the slot is that narrow, set expect_pcie_width.", _narrow_link),
-    Rule("pcie_replays", "warning", "inspect", _SLOT, _replay_storm, STORM_SECONDS),
+    Rule("pcie_replays", "warning", "inspect", _SLOT, _replay_storm, STORM_SECONDS, dcgm=(3,)),
 
     Rule("hardware_slowdown", "failure", "inspect", "Check the cooling and the power supply.",
          _slowdown(HARDWARE_SLOWDOWN,
                    "the hardware cut the clocks, for heat or by the power brake")),
-    Rule("thermal_slowdown", "warning", "inspect", _COOLING,
-         _slowdown(SLOWDOWN_BITS["software_thermal"], "the driver lowered the clocks for heat")),
+    Rule("thermal_slowdown", "warning", "inspect", _COOLING, _thermal_slowdown, dcgm=(10,)),
     Rule("memory_too_hot", "warning", "inspect", _COOLING, _hot_memory),
+    Rule("dcgm_incident", "warning", "inspect",
+         "Read DCGM's own advice in dcgmi health -c.", _other_incident),
 
     Rule("expect_nvlinks", "failure", "inspect", _LINKS, _expected_nvlinks),
     Rule("expect_pcie_width", "failure", "inspect", _SLOT, _expected_lanes),
@@ -300,6 +391,7 @@ RULES = (
 )
 # fmt: on
 BY_CODE: Mapping[str, Rule] = {rule.code: rule for rule in RULES}
+BY_INCIDENT: Mapping[int, Rule] = {code: rule for rule in RULES for code in rule.dcgm}
 
 
 def judge(card: Evidence, rules: Iterable[Rule] = RULES) -> tuple[list[Problem], set[str]]:

@@ -10,6 +10,7 @@ from gisagent.model.gpu_map import GpuMap
 from gisagent.model.health import NodeFacts
 from gisagent.model.sighting import SourceStatus
 from gisagent.model.snapshot import Snapshot
+from gisagent.node.dcgm_health import DcgmHealth
 from gisagent.node.node import Node
 from gisagent.settings import Settings
 from gisagent.sources.cuda import failure_code
@@ -26,6 +27,9 @@ _NOT_INITIALISED, _UNKNOWN = 3, 999
 
 
 class WatchedNode(Node):
+    # How long a round waits for DCGM's health check. Else the next round takes up its answer.
+    dcgm_patience = 0.0
+
     def __init__(
         self, settings: Settings, *, fields: Fields = FIELDS, embed_dcgm: bool = False
     ) -> None:
@@ -33,9 +37,10 @@ class WatchedNode(Node):
         self._memory: NodeMemory | None = None
         self._sources: Mapping[str, SourceStatus] | None = None
         self._cuda: str | None = None
+        self.dcgm_health = DcgmHealth(self.dcgm, settings.dcgm_max_keep)
 
     def watch_whole_node(self, memory: "NodeMemory") -> None:
-        """Go on from what an earlier monitor knew, and judge the node's software too.
+        """Go on from what an earlier monitor knew, and judge the node's software too, and ask DCGM.
 
         Call it before anything else.
         """
@@ -58,6 +63,9 @@ class WatchedNode(Node):
         costly: bool = False,
         wait: float | None = None,
     ) -> Snapshot:
+        if self._memory is not None:
+            self.map()
+            self.dcgm_health.ask()
         snapshot = super().snapshot(
             uuids, detail=detail, everything=everything, costly=costly, wait=wait
         )
@@ -65,15 +73,39 @@ class WatchedNode(Node):
         self.health.observe(snapshot, facts)
         return replace(snapshot, problems=self.health.shown())
 
+    def release(self) -> bool:
+        # What DCGM found before a reset says nothing of the time after it.
+        self.dcgm_health = DcgmHealth(self.dcgm, self.settings.dcgm_max_keep)
+        return super().release()
+
+    @property
+    def without_dcgm(self) -> str | None:
+        """Why DCGM's health check has no part in the latest snapshot's problems."""
+        if self.health.dcgm is not None:
+            return None
+        status = self._sources and self._sources["dcgm"]
+        reason = status.reason if status and status.state != "up" else None
+        return self.dcgm_health.refusal or reason or "the engine has not answered yet"
+
     def _facts(self, gpu_map: GpuMap) -> NodeFacts:
         # CUDA's answer changes only with the sources', and asking for it may start a probe.
         if gpu_map.sources is not self._sources:
             self._sources, self._cuda = gpu_map.sources, self._cuda_failure(gpu_map)
-        return NodeFacts(self.machine.uptime_seconds(), self.machine.driver_load(), self._cuda)
+        # A driver that does not start has used up the time, and would hang DCGM too.
+        patience = self.dcgm_patience if gpu_map.sources["nvml"].state != "down" else 0
+        return NodeFacts(
+            self.machine.uptime_seconds(),
+            self.machine.driver_load(),
+            self._cuda,
+            self.dcgm_health.latest(patience),
+        )
 
     def cuda_status(self, gpu_map: GpuMap) -> SourceStatus | None:
-        """CUDA's answer with its variables cleared: they could hide a failure, or cause one."""
-        return None if gpu_map.cuda_environment else gpu_map.sources.get("cuda")
+        """CUDA's answer, unless its variables could be the cause of that answer."""
+        status = gpu_map.sources.get("cuda")
+        if status is None or status.state == "up" or not gpu_map.cuda_environment:
+            return status
+        return status if failure_code(status) in (_NOT_READY, _VERSION_MISMATCH) else None
 
     def _cuda_failure(self, gpu_map: GpuMap) -> str | None:
         status = self.cuda_status(gpu_map)

@@ -1,7 +1,7 @@
 """A card's health, as a value. The rules are in `gisagent.health`."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
 
 # The bits of the reading "clock_event_reasons" that mean a slowdown.
@@ -33,11 +33,33 @@ class Problem:
     # The XID's code, if an XID is the problem.
     xid: int | None = None
 
+    def worse(self, fails: bool) -> "Problem":
+        return replace(self, severity="failure") if fails else self
+
 
 @dataclass(frozen=True)
 class Health:
     state: Literal["healthy", "warning", "failure", "unknown"]
     problems: tuple[Problem, ...] = ()
+
+
+@dataclass(frozen=True)
+class Incident:
+    """One finding of DCGM's health check, with DCGM's code and words."""
+
+    system: str
+    # Else it is a warning.
+    fails: bool
+    code: int
+    message: str
+
+
+@dataclass(frozen=True)
+class DcgmCheck:
+    # By UUID, for every card that was checked.
+    cards: Mapping[str, tuple[Incident, ...]]
+    # Those that belong to no card, as for the IMEX service.
+    node: tuple[Incident, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -48,6 +70,7 @@ class NodeFacts:
     # Changes whenever the driver is loaded again.
     driver_load: str | None = None
     cuda_failure: str | None = None
+    dcgm: DcgmCheck | None = None
 
 
 def health_of(problems: Iterable[Problem], *, known: bool) -> Health:

@@ -99,6 +99,11 @@ def test_a_sites_expectations_reach_the_daemon(node, serve):
     assert node.json("health")["answered_by"] == "daemon"
 
 
+def test_the_daemon_takes_expectations_as_flags(node, serve):
+    serve("--expect-gpus", "4")
+    assert node.run("health", "--brief").stdout == "failure: 3 of 4 GPUs are present\n"
+
+
 def test_an_xid_outlives_a_killed_daemon_until_it_is_cleared(node, serve):
     daemon = serve()
     node.simulation.inject("xid", node.cards[0].uuid, code=95)
@@ -194,7 +199,12 @@ def test_a_real_gpu_raises_no_alarm():
     assert all(card["health"]["state"] == "healthy" for card in json.loads(done.stdout)["gpus"])
 
 
-def test_a_daemon_that_started_with_the_boot_notices_when_cuda_is_overdue(simulate):
+@pytest.mark.parametrize("variables", [{}, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}])
+def test_a_daemon_that_started_with_the_boot_notices_when_cuda_is_overdue(
+    simulate, monkeypatch, variables
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
     node = simulate({"cards": [{"model": "h200"}], "faults": [{"kind": "cuda_fails", "code": 802}]})
     node.simulation.put_file("/proc/uptime", "42.0 80.0")
     with WatchedNode(node.settings) as opened:

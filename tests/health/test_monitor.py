@@ -20,6 +20,7 @@ class Watched:
         self.cards = [card(number) for number in range(cards)]
         self.monitor = HealthMonitor(NONE, memory or NodeMemory())
         self.boot, self.load, self.xids, self.nvml = "boot-1", "load-1", {}, "up"
+        self.uptime, self.dcgm = 9_999, None
 
     def see(self, time, each=None, **changes):
         """The codes of the first card's problems, after a round with these readings."""
@@ -33,7 +34,7 @@ class Watched:
         gpu_map = replace(taken.map, sources={"nvml": SourceStatus(self.nvml, version="580.1.2")})
         xids = {self.cards[0].uuid: dict(self.xids)}
         taken = replace(taken, map=gpu_map, boot_id=self.boot, xids=xids)
-        self.monitor.observe(taken, NodeFacts(9_999, self.load, ""))
+        self.monitor.observe(taken, NodeFacts(self.uptime, self.load, "", self.dcgm))
         return self.codes()
 
     def problems(self, number=0, expected=NONE):

@@ -6,6 +6,7 @@ import pytest
 
 from gisagent.health.evidence import Evidence, Expectations
 from gisagent.health.rules import RULES, judge
+from gisagent.model.health import Incident
 from gisagent.sources.fields import FIELDS
 from tests.support import ROOT
 
@@ -19,6 +20,8 @@ SOUND = {
     "fabric_status": 0,
     "fabric_health_mask": 0x1AA,
     "nvlink_links_up": 18,
+    "effective_nvlink_bit_error_ratio": 0,
+    "symbol_nvlink_bit_error_ratio": 0,
     "pcie_link_width": 16,
     "pcie_link_max_width": 16,
     "utilization_ratio": 0.9,
@@ -32,6 +35,7 @@ SOUND = {
     "temperature_celsius": 70,
 }
 QUIET = {"correctable_ecc_errors": 0, "pcie_replays": 0}
+POWER = frozenset({"power_watts"})
 IDLE = {"utilization_ratio": 0, "pcie_link_generation": 1}
 
 
@@ -41,7 +45,9 @@ def card(**changes):
     expected = {n[7:]: changes.pop(n) for n in list(changes) if n.startswith("expect_")}
     known = {name: value for name, value in (SOUND | values).items() if value is not None}
     growth = QUIET | changes.pop("growth", {})
-    sound = Evidence("ok", known, growth, vbios="96.00.A5", booted=True, cuda_failure="")
+    sound = Evidence(
+        "ok", known, growth, vbios="96.00.A5", booted=True, cuda_failure="", incidents=()
+    )
     return replace(sound, expected=Expectations(**expected), **changes)
 
 
@@ -60,6 +66,8 @@ CASES = {
                        [card(recovery_action=None)]),
     "reboot_required": ("reboot", [card(recovery_action=n) for n in (2, 7)], [card()]),
     "recovery_required": ("inspect", [card(recovery_action=n) for n in (3, 5, 99)], [card()]),
+    "power_unreadable": ("inspect", [card(silent=POWER, failing=POWER, power_watts=None)],
+                         [card(silent=POWER, power_watts=None), card(power_watts=None)]),
     "uncorrectable_ecc": ("reset", [card(uncorrectable_ecc_errors=1)],
                           [card(uncorrectable_lifetime_ecc_errors=37)]),
     "row_remap_failed": ("replace", [card(row_remap_failed=1)],
@@ -71,6 +79,8 @@ CASES = {
     "retired_pages_limit": ("replace",
                             [card(correctable_retired_pages=60, uncorrectable_retired_pages=3)],
                             [card(correctable_retired_pages=60, uncorrectable_retired_pages=2)]),
+    "retired_pages_many": ("inspect", [card(uncorrectable_retired_pages=16)],
+                           [card(uncorrectable_retired_pages=15, correctable_retired_pages=40)]),
     "remapped_rows_limit": ("replace", [card(uncorrectable_remapped_rows=512)],
                             [card(uncorrectable_remapped_rows=511)]),
     "row_remap_pending": ("reset", [card(row_remap_pending=1)],
@@ -89,17 +99,28 @@ CASES = {
                          [card(fabric_state=1), card(fabric_state=2), card(fabric_status=999)],
                          [card(fabric_state=2, booted=False),
                           card(fabric_state=0, fabric_status=3)]),
-    "fabric_degraded": ("inspect", [card(fabric_health_mask=m) for m in (0x1A9, 0x19A, 0x4AA)],
-                        [card(fabric_health_mask=0), card(fabric_health_mask=0x1A6)]),
+    "fabric_degraded": ("inspect",
+                        [card(fabric_health_mask=m) for m in (0x1A9, 0x1A6, 0x19A, 0x16A, 0x4AA)],
+                        [card(fabric_health_mask=0), card(fabric_health_mask=0x1AA)]),
     "nvlinks_lost": ("inspect", [card(nvlink_links_up=17, most_nvlinks=18, usual_nvlinks=18)],
                      [card(most_nvlinks=18), card(nvlink_links_up=0, most_nvlinks=18, mig=True)]),
-    "nvlinks_few": ("inspect", [card(nvlink_links_up=0, usual_nvlinks=18)],
+    "nvlinks_few": ("inspect",
+                    [card(nvlink_links_up=0, usual_nvlinks=18),
+                     card(nvlink_links_up=17, nvlink_links=18)],
                     [card(nvlink_links_up=12, usual_nvlinks=12),
+                     card(nvlink_links_up=12, nvlink_links=18),
+                     card(nvlink_links_up=5, nvlink_links=6),
+                     card(nvlink_links_up=17, nvlink_links=18, usual_nvlinks=17),
                      card(nvlink_links_up=0, usual_nvlinks=18, expect_nvlinks=0)]),
     "nvlink_errors": ("inspect",
                       [card(growth={f"{kind}_nvlink_errors": count}) for kind, count in
-                       (("recovery", 1), ("failed_recovery", 1), ("crc_data", 100))],
-                      [card(growth={"crc_flit_nvlink_errors": 99})]),
+                       (("recovery", 1), ("failed_recovery", 1), ("symbol", 1), ("crc_data", 100))],
+                      [card(growth={"crc_flit_nvlink_errors": 99, "symbol_nvlink_errors": 0}),
+                       card(growth={"effective_nvlink_errors": 99})]),
+    "nvlink_bit_errors": ("inspect", [card(effective_nvlink_bit_error_ratio=2e-12),
+                                      card(symbol_nvlink_bit_error_ratio=1e-17)],
+                          [card(effective_nvlink_bit_error_ratio=1e-12),
+                           card(symbol_nvlink_bit_error_ratio=15e-238)]),
     "pcie_narrow": ("inspect", [card(pcie_link_width=4), card(pcie_link_width=8, most_lanes=16)],
                     [card(pcie_link_width=8), card(pcie_link_width=1, most_lanes=16, **IDLE),
                      card(pcie_link_width=4, expect_pcie_width=4),
@@ -108,7 +129,11 @@ CASES = {
                      [card(growth={"pcie_replays": 30})]),
     "hardware_slowdown": ("inspect", [slowed(bit, bit) for bit in (0x8, 0x40, 0x80)],
                           [slowed(0x8, 0), slowed(0x4, 0x4)]),
-    "thermal_slowdown": ("inspect", [slowed(0x20, 0x20)], [slowed(0x20, 0)]),
+    "thermal_slowdown": ("inspect",
+                         [slowed(0x20, 0x20), card(growth={"slowed_thermal_seconds": 0.5})],
+                         [slowed(0x20, 0), card(slowed_thermal_seconds=0.5)]),
+    "dcgm_incident": ("inspect", [card(incidents=(Incident("memory", False, 999, "New."),))],
+                      [card(incidents=None)]),
     "memory_too_hot": ("inspect", [card(memory_temperature_celsius=96)],
                        [card(memory_temperature_celsius=95)]),
     "expect_nvlinks": ("inspect", [card(nvlink_links_up=17, expect_nvlinks=18)],

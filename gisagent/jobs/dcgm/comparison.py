@@ -27,9 +27,8 @@ def _worse(ours: GpuReport, dcgm: DcgmFigures) -> Health:
     new = [
         problem
         for problem in dcgm.health.problems
-        if BEFORE_THE_JOB not in problem.message
-        # DCGM also flags a program's own XIDs, which our catalogue tells apart.
-        and not (ours.xids and "XID" in problem.message)
+        # Of an XID that we heard too, we know more: whether its line says Fatal, for one.
+        if BEFORE_THE_JOB not in problem.message and problem.xid not in (ours.xids or ())
     ]
     problems = dict.fromkeys((*ours.health.problems, *new))
     return health_of(problems, known=ours.health.state != "unknown")

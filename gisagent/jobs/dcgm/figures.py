@@ -1,16 +1,16 @@
 """DCGM's job statistics in our units, without its blanks and impossible values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from gisagent.health.dcgm_incidents import is_normal, says_nothing_of_a_job, xid_of
 from gisagent.jobs.dcgm.comparison import BEFORE_THE_JOB
-from gisagent.model.health import Health, Problem
+from gisagent.model.health import Health, Incident, Problem, health_of
 from gisagent.model.report import DcgmFigures, ProcessReport, Range
 from gisagent.sources.dcgm.blanks import number
 from gisagent.sources.dcgm.connection import WATCH_SECONDS
-from gisagent.sources.dcgm.job import HEALTH_SYSTEMS, CardStatistics, Incident
+from gisagent.sources.dcgm.job import CardStatistics
 from gisagent.sources.fields import FIELDS, MILLI, NANO, PERCENT
-from gisagent.util.text import printable
 
 _RANGES = {
     "power_watts": "powerUsage",
@@ -29,8 +29,6 @@ _SLOWDOWNS = {
     "sync_boost": "syncBoostTime",
 }
 _MOST_XIDS = 10
-_POWER_CAPPED = 12
-_FAILED = 20
 
 
 def clean(statistics: CardStatistics, keep_seconds: float) -> DcgmFigures:
@@ -70,7 +68,7 @@ def clean(statistics: CardStatistics, keep_seconds: float) -> DcgmFigures:
         **values,
         seconds=seconds if seconds >= 0 else None,
         slowed_ratio=slowed,
-        health=_health(statistics.incidents),
+        health=_health(statistics),
         processes=processes,
         partial=partial,
         dropped=(
@@ -123,22 +121,26 @@ def _processes(usage: Mapping[str, Any]) -> tuple[ProcessReport, ...]:
     return tuple(listed.values())
 
 
-def _health(incidents: Iterable[Incident] | None) -> Health:
-    if incidents is None:
+def _health(statistics: CardStatistics) -> Health:
+    if statistics.incidents is None:
         return Health("unknown")
-    # DCGM warns about any card that reaches its power limit, as every busy card does.
-    problems = tuple(_problem(item) for item in incidents if item.code != _POWER_CAPPED)
-    if any(problem.severity == "failure" for problem in problems):
-        return Health("failure", problems)
-    return Health("warning" if problems else "healthy", problems)
+    # The message tells one link from another, and holds a count that has grown.
+    problems = [
+        _problem(incident, before_job=incident in statistics.earlier)
+        for incident in statistics.incidents
+        if not is_normal(incident)
+        and not (incident in statistics.earlier and says_nothing_of_a_job(incident))
+    ]
+    return health_of(problems, known=True)
 
 
-def _problem(incident: Incident) -> Problem:
-    since = f", {BEFORE_THE_JOB}" if incident.before_job else ""
+def _problem(incident: Incident, *, before_job: bool) -> Problem:
+    since = f", {BEFORE_THE_JOB}" if before_job else ""
     return Problem(
-        f"dcgm_{HEALTH_SYSTEMS.get(incident.system, 'health')}",
-        "failure" if incident.health >= _FAILED and not incident.before_job else "warning",
-        f"DCGM's health check{since}: {printable(incident.message.strip())}",
+        f"dcgm_{incident.system}",
+        "failure" if incident.fails and not before_job else "warning",
+        f"DCGM's health check{since}: {incident.message}",
         "Drain the node and run dcgmi diag -r 2.",
         "inspect",
+        xid=xid_of(incident),
     )

@@ -59,6 +59,11 @@ class Connection:
             self.close()
             raise
 
+    @property
+    def shortest_keep_wins(self) -> bool:
+        """Whether a watch with a short keep age cuts the samples of every other watcher."""
+        return tuple(map(int, re.findall("[0-9]+", self.version))) < (4, 1, 1)
+
     def call(self, function: str, *arguments: object) -> Any:
         """``dcgm<function>(handle, *arguments)``."""
         with self._translated():

@@ -5,34 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gisagent.model.health import Incident
 from gisagent.sources.dcgm import errors
-from gisagent.sources.dcgm.connection import GPU_ENTITY, WATCH_SECONDS, Connection
+from gisagent.sources.dcgm.connection import WATCH_SECONDS, Connection
 from gisagent.sources.dcgm.errors import DcgmError
+from gisagent.sources.dcgm.health import check_health, watch_health
 from gisagent.util.errors import UnavailableError
 
 # The fields that DCGM's job statistics need. Never watch 205 or call WatchJobFields: both turn on
 # the card's accounting mode, and DCGM never turns it off.
 JOB_FIELDS = (100, 101, 155, 156, 202, 203, 204, 210, 211, 220, 221, 230, 311, *range(240, 246))
-HEALTH_SYSTEMS = {
-    0x1: "pcie",
-    0x2: "nvlink",
-    0x10: "memory",
-    0x40: "inforom",
-    0x80: "thermal",
-    0x100: "power",
-    0x200: "driver",
-}
 _MAX_NAME_BYTES = 255
-
-
-@dataclass(frozen=True)
-class Incident:
-    system: int
-    # 10 is a warning, 20 a failure.
-    health: int
-    code: int
-    message: str
-    before_job: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,9 +25,8 @@ class CardStatistics:
     usage: Mapping[str, Any]
     # None where the health check did not run.
     incidents: tuple[Incident, ...] | None
-
-
-_ByCard = dict[int, tuple[Incident, ...]]
+    # Those that the check gave before the job.
+    earlier: tuple[Incident, ...] = ()
 
 
 class Job:
@@ -60,12 +42,11 @@ class Job:
         with contextlib.ExitStack() as undo:
             self._group = connection.create_group(name, self._uuid_by_id, undo)
             self.unwatch = connection.watch(self._group, JOB_FIELDS, keep, undo)
-            # Pass the keep age: the default of ten minutes would drop the job's samples.
-            watched = connection.try_call(
-                "HealthSet_v2", self._group, sum(HEALTH_SYSTEMS), WATCH_SECONDS * 10**6, keep
-            )
-            # Without a health watch, DCGM's check always passes.
-            self._earlier = None if watched is None else self._check_health({})
+            self._earlier = None
+            with contextlib.suppress(DcgmError):
+                # Pass the keep age: the default of ten minutes would drop the job's samples.
+                watch_health(connection, self._group, WATCH_SECONDS, keep)
+                self._earlier = self._incidents()
             connection.call("JobStartStats", self._group, job_id)
             self._undo = undo.pop_all()
 
@@ -73,33 +54,24 @@ class Job:
         """Stop the job and read its statistics. Call it before `remove`: DCGM needs the group."""
         self.connection.call("JobStopStats", self._id)
         reply = self.connection.call("JobGetStats", self._id)
-        incidents = None if self._earlier is None else self._check_health(self._earlier)
+        earlier = self._earlier or {}
+        incidents = (self._incidents() if earlier else None) or {}
         return {
-            self._uuid_by_id[usage.gpuId]: CardStatistics(
-                _plain(usage), None if incidents is None else incidents[usage.gpuId]
-            )
+            uuid: CardStatistics(_plain(usage), incidents.get(uuid), earlier.get(uuid, ()))
             for usage in reply.gpus[: reply.numGpus]
             # Anyone may add a card to our group.
-            if usage.gpuId in self._uuid_by_id
+            if (uuid := self._uuid_by_id.get(usage.gpuId))
         }
 
     def remove(self) -> None:
         with self._undo:
             remove_job(self.connection, self._id)
 
-    def _check_health(self, earlier: _ByCard) -> _ByCard | None:
-        reply = self.connection.try_call("HealthCheck", self._group)
-        if reply is None:
+    def _incidents(self) -> Mapping[str, tuple[Incident, ...]] | None:
+        try:
+            return check_health(self.connection, self._group, self._uuid_by_id).cards
+        except DcgmError:
             return None
-        found: _ByCard = dict.fromkeys(self._uuid_by_id, ())
-        for item in reply.incidents[: reply.incidentCount]:
-            gpu_id, code = item.entityInfo.entityId, item.error.code
-            if item.entityInfo.entityGroupId == GPU_ENTITY and gpu_id in found:
-                # The message tells one link from another, and holds a count that has grown.
-                before = [(known.code, known.message) for known in earlier.get(gpu_id, ())]
-                old = (code, item.error.msg) in before
-                found[gpu_id] += (Incident(item.system, item.health, code, item.error.msg, old),)
-        return found
 
 
 def remove_job(connection: Connection, job_id: str) -> bool:

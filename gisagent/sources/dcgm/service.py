@@ -2,13 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from gisagent.model.health import DcgmCheck
 from gisagent.model.sighting import SourceStatus, Survey
 from gisagent.sources.dcgm import errors
 from gisagent.sources.dcgm.connection import EMBEDDED, MIN_KEEP_SECONDS, Connection
 from gisagent.sources.dcgm.errors import DcgmError
 from gisagent.sources.dcgm.groups import Group, find_groups
+from gisagent.sources.dcgm.health import NodeWatch
 from gisagent.sources.dcgm.install import Installation
 from gisagent.sources.dcgm.job import CardStatistics, Job, remove_job
 from gisagent.util.errors import UnavailableError
@@ -28,6 +30,7 @@ class DcgmService:
         # For each card that was tried: why it has no profiling watch, or None if it has one.
         self._profiling: dict[str, str | None] = {}
         self._jobs: dict[str, Job] = {}
+        self._health: NodeWatch | None = None
 
     def survey(self, address: str) -> Survey:
         """Connect if necessary, and re-read the engine's cards and IDs."""
@@ -50,19 +53,28 @@ class DcgmService:
             values |= connection.read(gpu_id, watched, live=False)
         return values
 
+    def check_health(self, longest_keep: float) -> DcgmCheck:
+        """Starts a watch of all cards at first, and again when they or the engine have changed."""
+        cards = {gpu_id: uuid for uuid, gpu_id in self._connected().gpu_ids.items()}
+        if watch := self._health:
+            if watch.uuids == cards:
+                with contextlib.suppress(DcgmError):
+                    return watch.check()
+            self._health = None
+            if watch.connection.address == EMBEDDED:
+                watch.remove()
+            else:
+                watch.connection.close()
+        with self._own_connection() as connection:
+            self._health = NodeWatch(connection, longest_keep)
+        return self._health.check()
+
     def find_groups(self, wanted: str) -> list[Group]:
         return find_groups(self._connected(), wanted)
 
     def start_job(self, job_id: str, name: str, uuids: Sequence[str], keep: float) -> None:
-        # DCGM tracks watches by connection, so each job gets its own, and closing it ends the job's
-        # watches. An embedded engine has only one connection.
-        connection = self._connected()
-        with contextlib.ExitStack() as undo:
-            if connection.address != EMBEDDED:
-                connection = Connection(self._installation.load(), connection.address)
-                undo.callback(connection.close)
+        with self._own_connection() as connection:
             self._jobs[job_id] = Job(connection, job_id, name, uuids, keep)
-            undo.pop_all()
 
     def finish_job(self, job_id: str) -> dict[str, CardStatistics]:
         if job_id not in self._jobs:
@@ -81,6 +93,20 @@ class DcgmService:
         """Remove our jobs, which would outlive us. Skip stopping an embedded engine (1 s)."""
         for job_id in list(self._jobs):
             self._end(job_id)
+
+    @contextlib.contextmanager
+    def _own_connection(self) -> Iterator[Connection]:
+        """DCGM tracks watches by connection, and ends them with it. It is closed on an error.
+
+        An embedded engine has only one connection.
+        """
+        connection = self._connected()
+        with contextlib.ExitStack() as undo:
+            if connection.address != EMBEDDED:
+                connection = Connection(self._installation.load(), connection.address)
+                undo.callback(connection.close)
+            yield connection
+            undo.pop_all()
 
     def _survey(self, connection: Connection) -> Survey:
         sightings = connection.discover()

@@ -31,7 +31,8 @@ class NvLinks:
                 continue
             except self._nvml.NVMLError_InvalidArgument:
                 break
-        self._states = states
+        # A link that had a state and gives none any more is not up.
+        self._states = states = dict.fromkeys(self._states or (), False) | states
         return SimpleNamespace(known=len(states), up=sum(states.values())) if states else None
 
     def error_counter(self, counter: int) -> float | None:

@@ -322,3 +322,24 @@ def test_with_no_host_engine_a_job_gets_an_embedded_one(node):
     (gpu,) = node.json("report", node.folder)["jobs"][0]["gpus"]
     assert gpu["dcgm"]["power_watts"]["avg"] > 0
     assert gpu["index"]["dcgm"] is None
+
+
+def test_links_that_go_down_in_a_job_fail_it_and_one_that_was_down_does_not(node, tmp_path):
+    def go_down(card, link):
+        message = f"GPU 0's NvLink link {link} is currently down"
+        node.simulation.inject("dcgm_incident", card.uuid, system=2, code=14, message=message)
+
+    for card in node.cards:
+        go_down(card, 0)
+    line = [*GISAGENT, "job", "run", "--dcgm-group", "--output", tmp_path, "--", "cat"]
+    with subprocess.Popen(line, stdin=subprocess.PIPE):
+        eventually(HostEngine(node.simulation).jobs)
+        for link in range(1, 18):
+            go_down(node.cards[0], link)
+        time.sleep(2)
+    [job] = node.json("report", tmp_path)["jobs"]
+    gpus = {gpu["uuid"]: gpu for gpu in job["gpus"]}
+    sick, *others = (gpus[card.uuid] for card in node.cards)
+    assert (sick["health"]["state"], len(sick["health"]["problems"])) == ("failure", 17)
+    assert job["total"]["health"]["state"] == "failure"
+    assert [gpu["dcgm"]["health"]["problems"] for gpu in others] == [[], []]
