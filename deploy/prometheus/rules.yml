@@ -134,7 +134,7 @@ groups:
           runbook_url: docs/alerts.md#gisagenteccuncorrectable
 
       - alert: GisagentEccCorrectable
-        expr: uuid_reason:gisagent_gpu_problem:primary{reason="ecc_storm"}
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason="ecc_storm", severity="warning"}
         labels: {severity: warning}
         annotations:
           summary: >-
@@ -155,7 +155,9 @@ groups:
 
       - alert: GisagentRemapPending
         expr: |
-          uuid_reason:gisagent_gpu_problem:primary{reason=~"row_remap_pending|retired_pages_pending"}
+          uuid_reason:gisagent_gpu_problem:primary{
+            reason=~"row_remap_pending|retired_pages_pending", severity="warning"
+          }
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -166,7 +168,7 @@ groups:
           runbook_url: docs/alerts.md#gisagentremappending
 
       - alert: GisagentThermalSlowdown
-        expr: uuid_reason:gisagent_gpu_problem:primary{reason="thermal_slowdown"}
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason="thermal_slowdown", severity="warning"}
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -188,7 +190,7 @@ groups:
           runbook_url: docs/alerts.md#gisagenthardwareslowdown
 
       - alert: GisagentPcieDegraded
-        expr: uuid_reason:gisagent_gpu_problem:primary{reason="pcie_narrow"}
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason="pcie_narrow", severity="warning"}
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -210,7 +212,7 @@ groups:
           runbook_url: docs/alerts.md#gisagentnvlinkdown
 
       - alert: GisagentNvlinkErrors
-        expr: uuid_reason:gisagent_gpu_problem:primary{reason="nvlink_errors"}
+        expr: uuid_reason:gisagent_gpu_problem:primary{reason="nvlink_errors", severity="warning"}
         labels: {severity: warning}
         annotations:
           summary: >-
@@ -219,11 +221,12 @@ groups:
           runbook: docs/alerts.md#gisagentnvlinkerrors
           runbook_url: docs/alerts.md#gisagentnvlinkerrors
 
-      # These two take every problem that has no alert of its own.
+      # These three take every problem that has no alert of its own for its severity.
       - alert: GisagentGpuFailure
         expr: |
           uuid_reason:gisagent_gpu_problem:primary{
             severity="failure",
+            uuid!="",
             reason!~"lost|unresponsive|gone|expect_gpus|xid|uncorrectable_ecc|row_remap_failed",
             reason!~"hardware_slowdown|nvlinks_lost|expect_nvlinks|stress_failed",
             reason!~"cuda_cannot_start|fabric_not_ready|sxid|expect_driver"
@@ -248,17 +251,19 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: >-
-            {{ $labels.card }} on {{ $labels.instance }} has the warning {{ $labels.reason }}.
-            Action: {{ $labels.action }}.
+            {{ with $labels.card }}{{ . }} on {{ end }}{{ $labels.instance }} has the warning
+            {{ $labels.reason }}. Action: {{ $labels.action }}.
           runbook: docs/alerts.md#gisagentgpuwarning
           runbook_url: docs/alerts.md#gisagentgpuwarning
 
-      # One fault that every card shows, so one alert for the node.
+      # A fault that every card shows, or that belongs to none, is one alert for the node.
       - alert: GisagentNodeFailure
         expr: |
           group without (uuid, bus_id, card) (
             uuid_reason:gisagent_gpu_problem:primary{
               reason=~"cuda_cannot_start|fabric_not_ready|sxid|expect_driver"
+            } or uuid_reason:gisagent_gpu_problem:primary{
+              severity="failure", uuid="", reason!~"gone|expect_gpus"
             }
           )
         for: 1m

@@ -76,7 +76,7 @@ def test_every_problem_raises_one_alert_of_its_severity_within_ten_minutes(folde
     series, expected = [], []
     for code, severity in problems:
         node = f'instance="{code} {severity}"'
-        labels = f'{node}, reason="{code}", severity="{severity}", primary="true"'
+        labels = f'{node}, uuid="GPU-a", reason="{code}", severity="{severity}", primary="true"'
         name = "gisagent_gpu_problem_start_timestamp_seconds"
         series.append({"series": f"{name}{{{labels}}}", "values": "1x10"})
         urgency = "critical" if severity == "failure" else "warning"
