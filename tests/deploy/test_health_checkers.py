@@ -22,10 +22,11 @@ CAUSE = "the driver asks for a reset"
 
 
 def nhc(command):
-    """NHC evaluates what follows the first ``||`` unquoted, and its `die` drains the node."""
+    """NHC reads the line without -r, and evaluates both the check and the reason to drain."""
     line = (DEPLOY / "nhc/gisagent.conf").read_text().splitlines()[-1]
     check = line.partition("||")[2].replace(INSTALLED, shlex.join(command))
-    return run("bash", "-c", 'die() { echo "$2"; exit "$1"; }; eval $1', "nhc", check)
+    script = """die() { eval echo "'$2'"; exit "$1"; }; set -f; read CHECK <<<"$1"; eval $CHECK"""
+    return run("bash", "-c", script, "nhc", check)
 
 
 def plugin(command):
@@ -48,6 +49,12 @@ def test_only_a_failure_drains_the_node_or_sets_the_condition_and_it_is_named(si
         assert message.endswith(CAUSE)
     else:
         assert (condition, done.returncode, done.stdout) == ("False", 0, "")
+
+
+def test_a_cause_with_an_apostrophe_drains_the_node_too():
+    done = nhc(["echo", "failure: the card's flash memory (fatal)"])
+    assert done.returncode == 1
+    assert done.stdout.startswith("gisagent: failure: the cards flash memory (fatal)")
 
 
 def test_a_node_whose_health_cannot_be_told_is_not_condemned(simulate):
