@@ -21,14 +21,36 @@ groups:
           rate(gisagent_job_gpu_busy_seconds_total[5m])
             / (rate(gisagent_job_gpu_held_seconds_total[5m]) > 0)
       # gisagent_gpu_problem, with the card's name and without a fault's later symptoms.
-      # A daemon that is down or paused judges no card, so what it last said stands.
+      # New labels would page again, so in this order:
+      # 1. A failure that alerts stays the card's only one until it ends.
+      # 2. A problem keeps the card's name, though a card's number can change.
+      # 3. A daemon that is down or paused judges no card, so what it last said stands.
+      #    While a pod is replaced, its node has no `up` at all.
       - record: uuid_reason:gisagent_gpu_problem:primary
         expr: |
-          group without (primary) (gisagent_gpu_problem_start_timestamp_seconds{primary="true"})
+          (
+            uuid_reason:gisagent_gpu_problem:primary{severity="failure"}
+              and ignoring (bus_id, card, primary) gisagent_gpu_problem_start_timestamp_seconds
+          )
+          or on (job, instance, uuid) (
+            uuid_reason:gisagent_gpu_problem:primary
+              and ignoring (bus_id, card, primary)
+                gisagent_gpu_problem_start_timestamp_seconds{primary="true"}
+            or ignoring (bus_id, card)
+              group without (primary) (gisagent_gpu_problem_start_timestamp_seconds{primary="true"})
+          )
           or (
             uuid_reason:gisagent_gpu_problem:primary
-              and on (job, instance) up
+              and on (job, instance) last_over_time(up[5m])
               unless on (job, instance) gisagent_gpu_health{state!="unknown"} == 1
+          )
+      # The same as 3, for the alerts that also read something other than a problem.
+      - record: alertname:gisagent_alerts:unanswered
+        expr: |
+          group without (alertstate, severity) (
+            ALERTS{alertname=~"Gisagent.+", alertstate="firing"}
+              and on (job, instance) last_over_time(up[5m])
+              unless on (job, instance) gisagent_gpus
           )
       # After a reboot, nothing but Prometheus remembers a card, so this carries itself forward.
       - record: instance:gisagent_gpus:expected
@@ -47,6 +69,8 @@ groups:
         expr: |
           uuid_reason:gisagent_gpu_problem:primary{reason="lost"}
             or (gisagent_gpus{state="lost"} > 0 unless ignoring (uuid) gisagent_gpu_state{state="lost"})
+            or on (job, instance, uuid)
+              alertname:gisagent_alerts:unanswered{alertname="GisagentGpuLost"}
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -60,6 +84,8 @@ groups:
           group without (reason, severity, action) (
             uuid_reason:gisagent_gpu_problem:primary{reason=~"gone|expect_gpus"}
           ) or instance:gisagent_gpus:sum < instance:gisagent_gpus:expected
+            or on (job, instance)
+              alertname:gisagent_alerts:unanswered{alertname="GisagentGpuMissing"}
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -365,6 +391,8 @@ groups:
               gisagent_stress_result{result="fail"} == 1
                 unless on (instance, uuid) uuid_reason:gisagent_gpu_problem:primary{severity="failure"}
             )
+            or on (job, instance, uuid)
+              alertname:gisagent_alerts:unanswered{alertname="GisagentStressFailed"}
         labels: {severity: critical}
         annotations:
           summary: >-

@@ -281,14 +281,18 @@ tests:
               runbook_url: docs/alerts.md#gisagentxidhardware
       - {alertname: GisagentXidHardware, eval_time: 31m, exp_alerts: []}
 
-  - name: a problem ends when its node is no longer scraped
+  - name: a problem ends five minutes after its node was last scraped
     interval: 1m
     input_series:
       - series: 'gisagent_gpu_problem_start_timestamp_seconds{instance="n1", uuid="GPU-a", bus_id="0000:17:00.0", card="GPU 3 (0000:17:00.0, serial 165)", reason="xid", severity="failure", action="reboot", xid="79", meaning="the GPU fell off the bus", primary="true"}'
         values: 1 stale
       - {series: 'up{instance="n1"}', values: 1 0x9 stale}
     alert_rule_test:
-      - {alertname: GisagentXidHardware, eval_time: 12m, exp_alerts: []}
+      - {alertname: GisagentXidHardware, eval_time: 16m, exp_alerts: []}
+    promql_expr_test:
+      - expr: count(alertname:gisagent_alerts:unanswered{alertname="GisagentXidHardware"})
+        eval_time: 14m
+        exp_samples: [{labels: '{}', value: 1}]
 
   - name: a contained error pages no one
     interval: 1m

@@ -71,3 +71,80 @@ def test_a_new_problem_of_the_node_raises_one_alert_which_names_no_card(
     labels = {"severity": urgency, "reason": "new", "action": "reset"}
     assert_summary(promtool, inputs, name, labels, f"n1 has the {severity} new. Action: reset.")
     promtool(inputs, promql_expr_test=[counts(f"count({FIRING})", 10, {"{}": 1})])
+
+
+def assert_one_page(promtool, inputs, name):
+    """The alert fires in every minute from the 6th to the 20th, and no other ever does."""
+    ever = f"count by (alertname) (count_over_time({FIRING}[1h]))"
+    checks = [counts(ever, 20, {f'{{alertname="{name}"}}': 1})]
+    checks += [counts(f"count({FIRING})", minute, {"{}": 1}) for minute in range(6, 21)]
+    promtool(inputs, promql_expr_test=checks)
+
+
+@pytest.mark.parametrize(
+    ("severity", "name"), [("failure", "GisagentXidHardware"), ("warning", "GisagentXidOther")]
+)
+@pytest.mark.parametrize("later", ["GPU 2 (0000:17:00.0, serial 165)", "GPU 0000:17:00.0"])
+def test_a_card_whose_number_changes_does_not_page_again(promtool, severity, name, later):
+    inputs = {
+        problem("xid", severity): "1x9 stale",
+        problem("xid", severity, card=later): "_x10 1x10",
+    }
+    assert_one_page(promtool, inputs, name)
+
+
+def test_an_older_warning_that_becomes_a_failure_does_not_page_again(promtool):
+    inputs = {
+        problem("ecc_storm", "warning", primary="false"): "1x9 stale",
+        problem("xid"): "1x9 stale",
+        problem("ecc_storm"): "_x10 1x10",
+        problem("xid", primary="false"): "_x10 1x10",
+    }
+    assert_one_page(promtool, inputs, "GisagentXidHardware")
+
+
+def test_a_failure_takes_over_from_a_warning_and_from_a_failure_that_has_ended(promtool):
+    inputs = {
+        problem("ecc_storm", "warning"): "1x4 stale",
+        problem("ecc_storm", "warning", primary="false"): "_x5 1x15",
+        problem("xid"): "_x5 1x4 stale",
+        problem("row_remap_failed", primary="false"): "_x7 1x2 stale",
+        problem("row_remap_failed"): "_x10 1x10",
+    }
+    names = {4: "EccCorrectable", 5: "XidHardware", 9: "XidHardware", 10: "RemapFailed"}
+    checks = [
+        counts(f"count by (alertname) ({FIRING})", minute, {f'{{alertname="Gisagent{name}"}}': 1})
+        for minute, name in names.items()
+    ]
+    promtool(inputs, promql_expr_test=checks)
+
+
+AROUND_A_RESTART = "{0}x9 stale _x2 {0}x7"
+FAULTS = {
+    "GisagentXidHardware": {problem("xid"): 1},
+    "GisagentGpuMissing": {series("gisagent_gpus_expected"): 8},
+    "GisagentGpuLost": {series("gisagent_gpus", state="lost"): 1},
+    "GisagentStressFailed": {series("gisagent_stress_result", uuid="GPU-a", result="fail"): 1},
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("up", ["1x9 0x2 1x7", "1x9 stale _x2 1x7"], ids=["unit", "pod"])
+def test_a_restart_of_the_daemon_does_not_page_again(promtool, name, up):
+    served = {
+        series("gisagent_gpus", state="ok"): 7,
+        series("gisagent_gpu_health", uuid="GPU-b", state="healthy"): 1,
+        **FAULTS[name],
+    }
+    inputs = {key: AROUND_A_RESTART.format(value) for key, value in served.items()}
+    assert_one_page(promtool, {**inputs, series("up"): up}, name)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_that_is_gone_after_a_restart_ends_its_alert(promtool, name):
+    inputs = {key: f"{value}x9 stale" for key, value in FAULTS[name].items()}
+    inputs[series("gisagent_gpus", state="ok")] = "7x9 stale _x2 8x7"
+    inputs[series("gisagent_gpu_health", uuid="GPU-b", state="healthy")] = "1x9 stale _x2 1x7"
+    inputs[series("up")] = "1x9 0x2 1x7"
+    firing = f"count({FIRING})"
+    promtool(inputs, promql_expr_test=[counts(firing, 12, {"{}": 1}), counts(firing, 13, {})])
