@@ -112,7 +112,11 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The daemon may no longer open {{ $labels.uuid }} on {{ $labels.instance }}."
+          summary: >-
+            The daemon may no longer open
+            {{ range printf "topk(1, gisagent_gpu_info{uuid=%q})" $labels.uuid | query }}GPU
+            {{ with .Labels.nvidia_smi_index }}{{ . }} {{ end }}at {{ .Labels.bus_id }}{{ else }}
+            {{- $labels.uuid }}{{ end }} on {{ $labels.instance }}.
           runbook: docs/alerts.md#gisagentgpuaccesslost
           runbook_url: docs/alerts.md#gisagentgpuaccesslost
 
@@ -144,7 +148,9 @@ groups:
         labels: {severity: info}
         annotations:
           summary: >-
-            {{ $labels.uuid }} on {{ $labels.instance }} had XID {{ $labels.xid }}:
+            {{ range printf "topk(1, gisagent_gpu_info{uuid=%q})" $labels.uuid | query }}GPU
+            {{ with .Labels.nvidia_smi_index }}{{ . }} {{ end }}at {{ .Labels.bus_id }}{{ else }}
+            {{- $labels.uuid }}{{ end }} on {{ $labels.instance }} had XID {{ $labels.xid }}:
             {{ $labels.meaning }}.
           runbook: docs/alerts.md#gisagentxidapplication
           runbook_url: docs/alerts.md#gisagentxidapplication
@@ -384,19 +390,26 @@ groups:
           runbook_url: docs/alerts.md#gisagentidleallocation
 
       # A run also fails for what is no problem of health, such as a slow card.
+      # The reasons below raise stress_failed, and must not page again once that is cleared.
       - alert: GisagentStressFailed
         expr: |
           uuid_reason:gisagent_gpu_problem:primary{reason="stress_failed"}
             or (
               gisagent_stress_result{result="fail"} == 1
                 unless on (instance, uuid) uuid_reason:gisagent_gpu_problem:primary{severity="failure"}
+                unless on (instance, uuid) gisagent_stress_reason{
+                  reason=~"wrong_result|wrong_reference|memory_error|hang|cuda_error"
+                }
             )
             or on (job, instance, uuid)
               alertname:gisagent_alerts:unanswered{alertname="GisagentStressFailed"}
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ or $labels.card $labels.uuid }} on {{ $labels.instance }} failed a stress run.
+            {{ with $labels.card }}{{ . }}{{ else -}}
+            {{ range printf "topk(1, gisagent_gpu_info{uuid=%q})" $labels.uuid | query }}GPU
+            {{ with .Labels.nvidia_smi_index }}{{ . }} {{ end }}at {{ .Labels.bus_id }}{{ else }}
+            {{- $labels.uuid }}{{ end }}{{ end }} on {{ $labels.instance }} failed a stress run.
           runbook: docs/alerts.md#gisagentstressfailed
           runbook_url: docs/alerts.md#gisagentstressfailed
 
@@ -405,7 +418,9 @@ groups:
         labels: {severity: info}
         annotations:
           summary: >-
-            {{ $labels.uuid }} on {{ $labels.instance }} could not be tested by its last stress
-            run.
+            {{ range printf "topk(1, gisagent_gpu_info{uuid=%q})" $labels.uuid | query }}GPU
+            {{ with .Labels.nvidia_smi_index }}{{ . }} {{ end }}at {{ .Labels.bus_id }}{{ else }}
+            {{- $labels.uuid }}{{ end }} on {{ $labels.instance }} could not be tested by its last
+            stress run.
           runbook: docs/alerts.md#gisagentstressinconclusive
           runbook_url: docs/alerts.md#gisagentstressinconclusive

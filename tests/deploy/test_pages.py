@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from gisagent.health.failed_tests import problem_of
 from gisagent.health.rules import RULES
 from tests.deploy.tools import DEPLOY, passes
 
@@ -148,3 +149,29 @@ def test_a_fault_that_is_gone_after_a_restart_ends_its_alert(promtool, name):
     inputs[series("up")] = "1x9 0x2 1x7"
     firing = f"count({FIRING})"
     promtool(inputs, promql_expr_test=[counts(firing, 12, {"{}": 1}), counts(firing, 13, {})])
+
+
+@pytest.mark.parametrize(
+    "reason", ["wrong_result", "wrong_reference", "memory_error", "hang", "cuda_error", "slow"]
+)
+def test_a_verdict_pages_only_if_no_problem_does_so_for_it(promtool, reason):
+    """As after `health --clear`, or on a MIG slice, whose problem is its card's."""
+    inputs = {
+        series("gisagent_stress_result", uuid="GPU-a", result="fail"): "1x5",
+        series("gisagent_stress_reason", uuid="GPU-a", reason=reason): "1x5",
+    }
+    expected = {} if problem_of([reason]) else {"{}": 1}
+    promtool(inputs, promql_expr_test=[counts(f"count({FIRING})", 5, expected)])
+
+
+@pytest.mark.parametrize(("index", "card"), [("3", "3 at 0000:17:00.0"), ("", "at 0000:17:00.0")])
+def test_an_alert_that_follows_no_problem_names_the_card_too(promtool, index, card):
+    info = {"uuid": "GPU-a", "bus_id": "0000:17:00.0", "nvidia_smi_index": index}
+    labels = {"uuid": "GPU-a", "result": "fail"}
+    inputs = {
+        series("gisagent_stress_result", **labels): "1x10",
+        series("gisagent_gpu_info", **info): "1x10",
+    }
+    summary = f"GPU {card} on n1 failed a stress run."
+    labels["severity"] = "critical"
+    assert_summary(promtool, inputs, "GisagentStressFailed", labels, summary)
