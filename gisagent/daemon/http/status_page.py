@@ -8,6 +8,7 @@ from urllib.parse import quote
 from gisagent import __version__
 from gisagent.daemon.privileges import Privilege
 from gisagent.daemon.state import NodeState
+from gisagent.health.report import card_title
 from gisagent.model.gpu_map import Gpu, GpuMap, usual_number
 from gisagent.model.health import Problem
 from gisagent.tracking.view import JobRow, JobsView
@@ -114,7 +115,7 @@ def _problem_rows(state: NodeState) -> Iterator[Sequence[object]]:
         yield _problem_row("The node", problem)
     for card in state.map:
         for problem in state.health_of(card).problems:
-            yield _problem_row(_title(card), problem)
+            yield _problem_row(card_title(card), problem)
     for conflict in state.map.conflicts:
         problem = Problem("conflict", "warning", conflict.message, "Run gisagent doctor.")
         yield _problem_row(conflict.bus_id, problem)
