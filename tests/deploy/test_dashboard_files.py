@@ -11,6 +11,7 @@ import typing
 import pytest
 
 from gisagent.daemon.published import RESULTS
+from gisagent.health.xid_table import Cause
 from gisagent.model.health import SLOWDOWN_BITS
 from tests.daemon.metrics_page import METRICS
 from tests.deploy.grafana import DASHBOARDS, layout, panels
@@ -179,3 +180,11 @@ def test_every_value_that_the_daemon_serves_has_its_own_word(name, title, values
     assert codes.keys() == set(values)
     words = next(o for o in everywhere(panel["fieldConfig"], "options") if "1" in o)
     assert all(words[code]["text"] == value.replace("_", " ") for value, code in codes.items())
+
+
+@pytest.mark.parametrize("name", ["fleet", "node"])
+def test_every_cause_of_an_xid_has_a_colour(name):
+    (panel,) = (panel for panel in panels(DASHBOARDS[name]) if panel["title"] == "XID errors")
+    (column,) = (o for o in panel["fieldConfig"]["overrides"] if o["matcher"]["options"] == "Cause")
+    ((words,),) = (p["value"] for p in column["properties"] if p["id"] == "mappings")
+    assert words["options"].keys() == set(typing.get_args(Cause))

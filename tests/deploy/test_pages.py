@@ -3,8 +3,10 @@
 import pytest
 import yaml
 
+from deploy.grafana.generator.style import HEALTH
 from gisagent.health.failed_tests import problem_of
 from gisagent.health.rules import RULES
+from tests.deploy.grafana import DASHBOARDS, panels
 from tests.deploy.tools import DEPLOY, passes
 
 pytestmark = pytest.mark.rig
@@ -175,3 +177,15 @@ def test_an_alert_that_follows_no_problem_names_the_card_too(promtool, index, ca
     summary = f"GPU {card} on n1 failed a stress run."
     labels["severity"] = "critical"
     assert_summary(promtool, inputs, "GisagentStressFailed", labels, summary)
+
+
+@pytest.mark.parametrize("severity", ["warning", "failure"])
+def test_the_fleet_shows_a_node_with_a_problem_of_its_own_as_not_healthy(promtool, severity):
+    (panel,) = (panel for panel in panels(DASHBOARDS["fleet"]) if panel["title"] == "Nodes")
+    expr = panel["targets"][1]["expr"].replace("$nodes", ".+").replace("$__range", "1h")
+    inputs = {
+        series("gisagent_gpu_health", uuid="GPU-a", state="healthy"): "1",
+        series("gisagent_gpu_problem", reason="new", severity=severity): "1",
+    }
+    expected = {'{instance="n1"}': list(HEALTH).index(severity) + 1}
+    promtool(inputs, promql_expr_test=[counts(expr, 0, expected)])

@@ -154,8 +154,9 @@ def _inventory() -> list[Panel]:
         return Value(title, f"{how} by (name) ({with_card(expr, 'name')})", look)
 
     health = coded(NODES, "gpu_health", "state", list(style.HEALTH))
-    own = NODES("gpu_problem", 'uuid=""', 'severity="failure"')
-    health += f" or {own} * {list(style.HEALTH).index('failure') + 1}"
+    for severity in ("warning", "failure"):
+        own = NODES("gpu_problem", 'uuid=""', f'severity="{severity}"')
+        health += f" or {own} * {list(style.HEALTH).index(severity) + 1}"
     down = f"({UP} == 0) + {len(style.HEALTH) + 1}"
     cards = newest(NODES("gpu_info"), "name")
     driver = newest(NODES("node_info"), "host, driver_version", "instance")

@@ -57,7 +57,7 @@ SLOWDOWNS = {
     "power_brake": "dark-purple",
 }
 SEVERITIES = named({"info": "blue", "warning": "orange", "failure": "red", "critical": "red"})
-CAUSES = named({"application": "blue", "other": "orange", "hardware": "red"})
+CAUSES = named({"harmless": GREY, "application": "blue", "other": "orange", "hardware": "red"})
 
 TEXT = Style()
 COUNT = Style(decimals=0)
