@@ -94,14 +94,20 @@ groups:
           runbook: docs/alerts.md#gisagentgpumissing
           runbook_url: docs/alerts.md#gisagentgpumissing
 
+      # A card that hung before the daemon saw it may have no UUID either.
       - alert: GisagentGpuHung
-        expr: uuid_reason:gisagent_gpu_problem:primary{reason="unresponsive"}
+        expr: |
+          uuid_reason:gisagent_gpu_problem:primary{reason="unresponsive"}
+            or on (job, instance) (
+              gisagent_gpus{state="unresponsive"} > 0
+                unless ignoring (uuid) gisagent_gpu_state{state="unresponsive"}
+            )
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ $labels.card }} on {{ $labels.instance }} does not answer the driver's calls. Action:
-            {{ $labels.action }}.
+            {{ or $labels.card "A GPU" }} on {{ $labels.instance }} does not answer the driver's
+            calls. Action: reboot.
           runbook: docs/alerts.md#gisagentgpuhung
           runbook_url: docs/alerts.md#gisagentgpuhung
 

@@ -18,6 +18,25 @@ tests:
               runbook_url: docs/alerts.md#gisagentgpuhung
       - {alertname: GisagentGpuHung, eval_time: 31m, exp_alerts: []}
 
+  - name: a card that hung before it gave its UUID pages, and one that has a UUID is not counted again
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpus{instance="n1", state="unresponsive"}'
+        values: 1x10
+      - series: 'gisagent_gpus{instance="n2", state="unresponsive"}'
+        values: 1x10
+      - series: 'gisagent_gpu_state{instance="n2", uuid="GPU-a", state="unresponsive"}'
+        values: 1x10
+    alert_rule_test:
+      - alertname: GisagentGpuHung
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1, state: unresponsive}
+            exp_annotations:
+              summary: "A GPU on n1 does not answer the driver's calls. Action: reboot."
+              runbook: docs/alerts.md#gisagentgpuhung
+              runbook_url: docs/alerts.md#gisagentgpuhung
+
   - name: uncorrectable_ecc fires for as long as it lasts
     interval: 1m
     input_series:

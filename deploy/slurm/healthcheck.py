@@ -47,7 +47,7 @@ def gisagent(*arguments):
 
 def faults(expected):
     """What is wrong with this node, which should have ``expected`` GPUs or MIG slices."""
-    done = gisagent("health", "--json", "--dcgm-host", "off")
+    done = gisagent("health", "--json")
     if not done.stdout:
         raise OSError(f"gisagent health ended with status {done.returncode}: {done.stderr}")
     report = json.loads(done.stdout)

@@ -56,6 +56,7 @@ class NodeState:
     samples: Mapping[str, Sample] = field(default_factory=dict)
     # When each card last gave a sample.
     answered: Mapping[str, float] = field(default_factory=dict)
+    # By UUID; by bus ID for a card that gives none.
     health: Mapping[str, Health] = field(default_factory=dict)
     # Those that belong to no card in the map, such as one that has gone.
     node_problems: tuple[Problem, ...] = ()
@@ -73,7 +74,9 @@ class NodeState:
         oldest = now - fresh_seconds(interval)
         stale = self.monotonic is None or self.monotonic < oldest
         if self.paused or stale:
-            return replace(self, samples={}, health={}, stale=stale)
+            # Nothing has shown that an open problem has ended.
+            health = {key: replace(known, state="unknown") for key, known in self.health.items()}
+            return replace(self, samples={}, health=health, stale=stale)
         samples = {uuid: s for uuid, s in self.samples.items() if s.monotonic >= oldest}
         return replace(self, samples=samples)
 
@@ -112,4 +115,4 @@ class NodeState:
         return None if blind and card.state == "ok" else False
 
     def health_of(self, card: Gpu) -> Health:
-        return self.health.get(card.uuid or "", UNKNOWN)
+        return self.health.get(card.uuid or str(card.bus_id), UNKNOWN)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gisagent.daemon.log import Level, Log
 from gisagent.daemon.metrics.peaks import Peaks
-from gisagent.daemon.state import UNKNOWN, NodeState, fresh_seconds, with_new_xids
+from gisagent.daemon.state import NodeState, fresh_seconds, with_new_xids
 from gisagent.health.monitor import HealthMonitor
 from gisagent.health.xids import describe_xid
 from gisagent.model.field import Fields
@@ -62,7 +62,8 @@ class StateBuilder:
             samples=samples,
             answered={**before.answered, **{uuid: s.monotonic for uuid, s in answers.items()}},
             health={
-                uuid: self._health(uuid, card, uuid in samples) for uuid, card in cards.items()
+                card.uuid or str(card.bus_id): self._health(card, card.uuid in samples)
+                for card in snapshot.map
             },
             xids=with_new_xids(before.xids, snapshot),
             sxids=snapshot.sxids,
@@ -117,12 +118,14 @@ class StateBuilder:
                 self._log("warning", f"{problem.message}. {problem.next_step}")
         return problems
 
-    def _health(self, uuid: str, card: Gpu, sampled: bool) -> Health:
+    def _health(self, card: Gpu, sampled: bool) -> Health:
         health = health_of(self._monitor.card_problems(card), known=sampled)
-        logged = {(p.code, p.xid) for p in self.state.health.get(uuid, UNKNOWN).problems}
+        logged = {(p.code, p.xid) for p in self.state.health_of(card).problems}
         for problem in health.problems:
             if (problem.code, problem.xid) not in logged:
-                self._log("warning", f"{uuid}: {problem.message}. {problem.next_step}")
+                self._log(
+                    "warning", f"{card.uuid or card.bus_id}: {problem.message}. {problem.next_step}"
+                )
         return health
 
 

@@ -122,13 +122,14 @@ def test_an_xid_outlives_a_killed_daemon_until_it_is_cleared(node, serve):
 
 def test_a_paused_daemon_cannot_tell_and_an_error_that_still_shows_stands(simulate, serve):
     node = simulate({"cards": [{"model": "v100"}]})
-    serve()
+    daemon = serve()
     request(node.settings, "pause")
     assert health(node) == (3, [[]])
     node.simulation.inject("count", name="uncorrectable_ecc_errors", amount=2)
     for step in ("resume", "pause", "resume", "health_clear"):
         request(node.settings, step)
         assert health(node) == (1, [["uncorrectable_ecc"]])
+        assert daemon.scrape().value("gpu_problem", reason="uncorrectable_ecc") == 1
 
 
 def test_a_failed_stress_run_stands_until_a_pass_as_long_and_as_wide(simulate, serve):
