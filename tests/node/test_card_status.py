@@ -141,3 +141,12 @@ def test_a_link_that_dies_keeps_its_errors_in_the_sum(card, model, name, dcgm):
         live.simulation.inject("reading", name="nvlink_links_up", value=up)
         values = live.sample().values
         assert (values["nvlink_links_up"], values[name]) == (up, 36)
+
+
+@pytest.mark.parametrize(("answering", "up"), [(16, 16), (None, 0)])
+def test_a_link_that_stops_giving_its_state_is_down(card, answering, up):
+    live = card()
+    assert live.sample().values["nvlink_links_up"] == 18
+    live.simulation.inject("reading", name="nvlink_links", value=answering)
+    values = live.sample().values
+    assert (values["nvlink_links"], values["nvlink_links_up"]) == (18, up)
