@@ -61,8 +61,8 @@ class HealthMonitor:
         self._follow_restarts(snapshot.boot_id, facts.driver_load)
         self._map, self._time = snapshot.map, snapshot.time
         self._booted, self.dcgm = (facts.uptime_seconds or 0) > BOOT_SECONDS, facts.dcgm
-        usual = _usual_nvlinks(snapshot)
         self._follow_mig(snapshot)
+        usual = self._usual_nvlinks(snapshot)
         for card in snapshot.map:
             watch = self._watch(card)
             if watch.evidence.state == "lost" and card.state == "ok":
@@ -171,6 +171,23 @@ class HealthMonitor:
             for watch in self._cards.values():
                 watch.settles_at = snapshot.monotonic + SETTLING_SECONDS
 
+    def _usual_nvlinks(self, snapshot: Snapshot) -> dict[str | None, float]:
+        """By model. Each card counts at its best, or one that fails would excuse the others."""
+        by_model: defaultdict[str | None, list[float]] = defaultdict(list)
+        for card in snapshot.map:
+            sample, watch = snapshot.samples.get(card.uuid or ""), self._watch(card)
+            up = sample.values.get("nvlink_links_up") if sample else None
+            if watch.memory.most_nvlinks and snapshot.monotonic >= watch.settles_at:
+                up = max(up or 0, watch.memory.most_nvlinks)
+            if up is not None and card.name and not card.mig_enabled:
+                by_model[card.name].append(up)
+        # The lower median: of four cards, two with a bridge and two without are all sound.
+        return {
+            name: sorted(counts)[(len(counts) - 1) // 2]
+            for name, counts in by_model.items()
+            if len(counts) >= FEWEST_FELLOWS
+        }
+
     def _forget_states(self, mended: Callable[[Problem], bool]) -> None:
         """A card may never give the reading again, as when ECC was switched off."""
         for watch in self._cards.values():
@@ -212,17 +229,3 @@ class HealthMonitor:
 def _is_version(version: str, wanted: str) -> bool:
     """A branch alone, such as 580, stands for each of its releases."""
     return f"{version}.".startswith(f"{wanted}.")
-
-
-def _usual_nvlinks(snapshot: Snapshot) -> dict[str | None, float]:
-    by_model: defaultdict[str | None, list[float]] = defaultdict(list)
-    for card in snapshot.map:
-        sample = snapshot.samples.get(card.uuid or "")
-        if sample and card.name and not card.mig_enabled and "nvlink_links_up" in sample.values:
-            by_model[card.name].append(sample.values["nvlink_links_up"])
-    # The lower median: of four cards, two with a bridge and two without are all sound.
-    return {
-        name: sorted(counts)[(len(counts) - 1) // 2]
-        for name, counts in by_model.items()
-        if len(counts) >= FEWEST_FELLOWS
-    }

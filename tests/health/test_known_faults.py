@@ -41,12 +41,12 @@ def test_a_busy_gb10_and_a_card_on_8_of_16_lanes_are_sound_and_one_on_4_is_not(s
 
 
 def test_a_card_that_came_up_with_no_link_and_one_that_loses_its_own(simulate, serve):
-    cards = [{"model": "v100", "readings": {"nvlink_links_up": up}} for up in (6, 6, 0, 6, 6)]
+    cards = [{"model": "v100", "readings": {"nvlink_links_up": up}} for up in (6, 6, 0, 6)]
     node = simulate({"cards": cards})
     serve()
-    until(node, 0, [[], [], ["nvlinks_few"], [], []])
+    until(node, 0, [[], [], ["nvlinks_few"], []])
     node.simulation.inject("reading", node.cards[0].uuid, name="nvlink_links_up", value=0)
-    until(node, 1, [["nvlinks_lost"], [], ["nvlinks_few"], [], []])
+    until(node, 1, [["nvlinks_lost"], [], ["nvlinks_few"], []])
 
 
 def test_storms_of_corrected_errors_and_of_replays_are_warnings(simulate, serve):

@@ -212,3 +212,14 @@ def test_a_version_without_quotes_keeps_its_digits(tmp_path):
     (tmp_path / "site.toml").write_text("expect_driver = 560.70\nexpect_power_limit = 700.0\n")
     expected = Expectations.of(load_settings({"config": tmp_path / "site.toml"}))
     assert expected == Expectations(driver="560.70", power_limit=700)
+
+
+@pytest.mark.parametrize("fellow", [0, None])
+def test_a_card_with_few_links_is_not_excused_when_a_fellow_fails(fellow):
+    node = Watched(cards=3)
+    assert node.see(0, each={"nvlink_links_up": (0, 6, 6)}) == ["nvlinks_few"]
+    assert node.see(1, each={"nvlink_links_up": (0, 6, fellow)}) == ["nvlinks_few"]
+    node.restart()
+    assert node.see(2, each={"nvlink_links_up": (0, 6, fellow)}) == ["nvlinks_few"]
+    node.load = "load-2"
+    assert node.see(3, each={"nvlink_links_up": (0, 6, fellow)}) == []
