@@ -48,8 +48,9 @@ class Evidence:
     # The most that the card had since the last boot, reset or change of MIG mode.
     most_nvlinks: float = 0
     most_lanes: float = 0
-    # The median number of NVLinks up among three or more cards of its model.
+    # The median and the highest number of NVLinks up among three or more cards of its model.
     usual_nvlinks: float = 0
+    best_nvlinks: float = 0
     mig: bool = False
     vbios: str | None = None
     # Whether the node booted so long ago that its services must have started.

@@ -62,16 +62,19 @@ class HealthMonitor:
         self._map, self._time = snapshot.map, snapshot.time
         self._booted, self.dcgm = (facts.uptime_seconds or 0) > BOOT_SECONDS, facts.dcgm
         self._follow_mig(snapshot)
-        usual = self._usual_nvlinks(snapshot)
+        fellows = self._nvlinks_by_model(snapshot)
         for card in snapshot.map:
             watch = self._watch(card)
             if watch.evidence.state == "lost" and card.state == "ok":
                 watch.start_afresh({"reset"})
             sample = snapshot.samples.get(card.uuid or "")
             incidents = self.dcgm.cards.get(card.uuid or "") if self.dcgm else None
+            links = fellows.get(card.name, [0])
             node = Evidence(
                 card.state,
-                usual_nvlinks=usual.get(card.name, 0),
+                # The lower median: two cards with a bridge and two without are all sound.
+                usual_nvlinks=sorted(links)[(len(links) - 1) // 2],
+                best_nvlinks=max(links),
                 vbios=card.vbios,
                 booted=self._booted,
                 cuda_failure=facts.cuda_failure if card.state == "ok" else None,
@@ -171,8 +174,11 @@ class HealthMonitor:
             for watch in self._cards.values():
                 watch.settles_at = snapshot.monotonic + SETTLING_SECONDS
 
-    def _usual_nvlinks(self, snapshot: Snapshot) -> dict[str | None, float]:
-        """By model. Each card counts at its best, or one that fails would excuse the others."""
+    def _nvlinks_by_model(self, snapshot: Snapshot) -> dict[str | None, list[float]]:
+        """Each card's number of links up, for the models that have enough cards to compare.
+
+        A card counts at its best, or one that fails would excuse the others.
+        """
         by_model: defaultdict[str | None, list[float]] = defaultdict(list)
         for card in snapshot.map:
             sample, watch = snapshot.samples.get(card.uuid or ""), self._watch(card)
@@ -181,12 +187,7 @@ class HealthMonitor:
                 up = max(up or 0, watch.memory.most_nvlinks)
             if up is not None and card.name and not card.mig_enabled:
                 by_model[card.name].append(up)
-        # The lower median: of four cards, two with a bridge and two without are all sound.
-        return {
-            name: sorted(counts)[(len(counts) - 1) // 2]
-            for name, counts in by_model.items()
-            if len(counts) >= FEWEST_FELLOWS
-        }
+        return {name: counts for name, counts in by_model.items() if len(counts) >= FEWEST_FELLOWS}
 
     def _forget_states(self, mended: Callable[[Problem], bool]) -> None:
         """A card may never give the reading again, as when ECC was switched off."""

@@ -203,7 +203,8 @@ def _nvlinks_few(card: Evidence) -> object:
     if up < usual:
         return f"{up:.0f} NVLinks are up; its fellows have {usual:.0f}"
     links = card.values.get("nvlink_links", 0)
-    one_down = links >= _MANY_LINKS and up == links - 1 != usual
+    # Not the median: a link between two cards is down at both ends, which is half of four cards.
+    one_down = links >= _MANY_LINKS and up == links - 1 != card.best_nvlinks
     return one_down and f"one of its {links:.0f} NVLinks is down"
 
 

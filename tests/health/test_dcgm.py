@@ -110,6 +110,14 @@ def test_a_link_that_is_down_fails_only_a_card_that_should_have_it(links, fabric
     assert graded(node) == expected
 
 
+def test_a_dead_link_between_two_of_four_cards_is_found_at_both_ends():
+    node = Watched(4)
+    tell(node, LINK_DOWN)
+    node.see(0, {"nvlink_links_up": [17, 17, 18, 18]}, nvlink_links=18)
+    assert graded(node) == [("nvlinks_few", "failure")]
+    assert [node.codes(number) for number in (1, 2, 3)] == [["nvlinks_few"], [], []]
+
+
 def test_what_only_dcgm_finds_stands_while_its_engine_is_away():
     node = Watched()
     tell(node, UNHEARD_OF, of_node=(IMEX,))

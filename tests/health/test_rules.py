@@ -110,7 +110,7 @@ CASES = {
                     [card(nvlink_links_up=12, usual_nvlinks=12),
                      card(nvlink_links_up=12, nvlink_links=18),
                      card(nvlink_links_up=5, nvlink_links=6),
-                     card(nvlink_links_up=17, nvlink_links=18, usual_nvlinks=17),
+                     card(nvlink_links_up=17, nvlink_links=18, best_nvlinks=17),
                      card(nvlink_links_up=0, usual_nvlinks=18, expect_nvlinks=0)]),
     "nvlink_errors": ("inspect",
                       [card(growth={f"{kind}_nvlink_errors": count}) for kind, count in
