@@ -80,7 +80,7 @@ class CardWatch:
             mig=card.mig_enabled if sample else memory.mig,
         )
         found, untold = judge_with_dcgm(self.evidence)
-        found = _no_better(found, memory.problems)
+        found = _no_better(found, memory.problems, self.evidence)
         if self.unsettled:
             untold |= {"hardware_slowdown", "thermal_slowdown"}
         if node.incidents is not None:
@@ -116,7 +116,7 @@ class CardWatch:
         if (expected := expected.over(self.evidence.expected)) == self.evidence.expected:
             return own
         found, untold = judge_with_dcgm(replace(self.evidence, expected=expected))
-        found = _no_better(found, own)
+        found = _no_better(found, own, self.evidence)
         told = {code for code in BY_CODE.keys() - untold if not BY_CODE[code].lingers_seconds}
         told |= {problem.code for problem in found}
         return (*dated(found, own, time), *(p for p in own if p.code not in told))
@@ -193,10 +193,14 @@ def _stands(problem: Problem, untold: Collection[str], storms: Collection[str]) 
     return rule is None or rule.code in (storms if rule.lingers_seconds else untold)
 
 
-def _no_better(found: Iterable[Problem], earlier: Iterable[Problem]) -> list[Problem]:
-    """A storm stays at its worst until it ends: DCGM's finding may pass before ours does."""
+def _no_better(
+    found: Iterable[Problem], earlier: Iterable[Problem], card: Evidence
+) -> list[Problem]:
+    """What DCGM made a failure stays one while DCGM does not answer, and a storm to its end."""
     failed = {problem.code for problem in earlier if problem.severity == "failure"}
-    return [p.worse(p.code in failed and bool(BY_CODE[p.code].lingers_seconds)) for p in found]
+    if card.incidents is not None:
+        failed = {code for code in failed & BY_CODE.keys() if BY_CODE[code].lingers_seconds}
+    return [problem.worse(problem.code in failed) for problem in found]
 
 
 def _weight(problem: Problem) -> tuple[bool, bool, bool]:

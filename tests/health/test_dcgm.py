@@ -5,6 +5,7 @@ import json
 import pytest
 
 from gisagent.health.dcgm_incidents import is_normal, problem_of
+from gisagent.health.evidence import Expectations
 from gisagent.model.health import DcgmCheck, Incident
 from gisagent.node import dcgm_health
 from gisagent.node.control import request
@@ -116,6 +117,21 @@ def test_a_dead_link_between_two_of_four_cards_is_found_at_both_ends():
     node.see(0, {"nvlink_links_up": [17, 17, 18, 18]}, nvlink_links=18)
     assert graded(node) == [("nvlinks_few", "failure")]
     assert [node.codes(number) for number in (1, 2, 3)] == [["nvlinks_few"], [], []]
+
+
+def test_a_warning_that_dcgm_failed_stays_a_failure_until_dcgm_answers_again():
+    node = Watched()
+    links = {"nvlink_links_up": 17, "nvlink_links": 18}
+    tell(node, LINK_DOWN)
+    node.see(0, **links)
+    node.restart()
+    node.dcgm = None
+    node.see(1, **links)
+    assert graded(node) == [("nvlinks_few", "failure")]
+    assert node.problems(expected=Expectations(pcie_width=1))[0].severity == "failure"
+    tell(node)
+    node.see(2, **links)
+    assert graded(node) == [("nvlinks_few", "warning")]
 
 
 def test_what_only_dcgm_finds_stands_while_its_engine_is_away():
