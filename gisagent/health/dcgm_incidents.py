@@ -10,6 +10,7 @@ from gisagent.model.health import Incident, Problem
 
 # DCGM's error codes.
 _PCIE_REPLAYS, _POWER_CAPPED, _LINK_DOWN, _FABRIC_STATE = 3, 12, 14, 123
+_FABRIC_HEALTH = 33
 _LINK_ERRORS = (13, 71)
 # What PCIe allows a Gen5 x16 link in a minute. DCGM allows an idle link only 3.
 _FEW_REPLAYS = 30
@@ -70,6 +71,8 @@ def problem_of(incident: Incident) -> Problem:
 def _explained(incident: Incident, card: Evidence, ours: Collection[str]) -> bool:
     if incident.code == _LINK_DOWN:
         # DCGM fails every link that is unused. No link at all may mean no bridge.
-        unbridged = not card.values.get("nvlink_links_up") and not card.values.get("fabric_state")
-        return unbridged or "nvlinks_few" not in ours
-    return incident.code == _FABRIC_STATE and not card.booted
+        in_fabric = card.values.get("fabric_state")
+        unbridged = not card.values.get("nvlink_links_up") and not in_fabric
+        starting = in_fabric and not card.booted
+        return bool(unbridged or starting) or "nvlinks_few" not in ours
+    return incident.code in (_FABRIC_STATE, _FABRIC_HEALTH) and not card.booted

@@ -155,6 +155,18 @@ def test_the_fabric_and_imex_get_time_to_start():
     assert (node.see(1), node.node_codes()) == (["fabric_not_ready"], ["dcgm_incident"])
 
 
+def test_links_and_routes_are_not_failed_while_the_fabric_starts():
+    node = Watched(3)
+    tell(node, LINK_DOWN, Incident("nvlink", True, 33, "Detected 4 Fabric Health: Route Recovery"))
+    links = {"nvlink_links_up": [0, 18, 18]}
+    node.uptime = 100
+    node.see(0, links, fabric_state=2)
+    assert graded(node) == [("nvlinks_few", "warning")]
+    node.uptime = 301
+    node.see(1, links, fabric_state=2)
+    assert {("nvlinks_few", "failure"), ("fabric_degraded", "failure")} <= set(graded(node))
+
+
 @pytest.mark.parametrize("sign", ["clear", "reset"])
 def test_an_xid_that_dcgm_goes_on_naming_ends_as_any_other(sign):
     node = Watched()
