@@ -162,7 +162,10 @@ class HealthMonitor:
         elif driver_load and self._driver_load and driver_load != self._driver_load:
             self._start_afresh({"reset"})
             self._forget_states(lambda problem: problem.action == "reset")
-            self._dcgm_xids = {}
+            # An engine can outlive a reload and go on naming its XIDs. But if nobody listened,
+            # the same code may be a new one.
+            if not self._xids:
+                self._dcgm_xids = {}
         self._boot_id = boot_id or self._boot_id
         self._driver_load = driver_load or self._driver_load
 

@@ -167,13 +167,17 @@ def test_links_and_routes_are_not_failed_while_the_fabric_starts():
     assert {("nvlinks_few", "failure"), ("fabric_degraded", "failure")} <= set(graded(node))
 
 
-@pytest.mark.parametrize("sign", ["clear", "reset"])
+@pytest.mark.parametrize("sign", ["clear", "reset", "reload"])
 def test_an_xid_that_dcgm_goes_on_naming_ends_as_any_other(sign):
     node = Watched()
     tell(node, xid(48), xid(31))
     node.see(0)
     assert [(problem.xid, problem.action) for problem in node.problems()] == [(48, "reset")]
-    node.monitor.clear(None) if sign == "clear" else node.monitor.reset_done()
+    if sign == "reload":
+        node.load = "load-2"
+        assert node.see(0.5) == []
+    else:
+        node.monitor.clear(None) if sign == "clear" else node.monitor.reset_done()
     node.restart()
     assert node.see(1) == []
     # The engine restarted, and then it happened again.
