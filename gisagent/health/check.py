@@ -75,7 +75,7 @@ def _read(
     # A daemon of this user's that has stopped leaves its open problems there.
     file = MemoryFile(settings, warn)
     with _CheckedNode(replace(settings, no_cache=True)) as node:
-        node.watch_whole_node(file.load())
+        node.watch_whole_node(remembered := file.load())
         if clear:
             # First learn the XIDs that DCGM still names, so that they are cleared too.
             node.snapshot()
@@ -91,6 +91,8 @@ def _read(
                 break
             time.sleep(_PAUSE_SECONDS)
             snapshot = node.snapshot(everything=True, costly=True)
+        if remembered.dcgm_xids:
+            file.keep_dcgm_xids(node.health.memory.dcgm_xids)
         report = report_of(
             node, snapshot.map, snapshot.samples, Expectations(), answered_by="fresh_reading"
         )

@@ -1,7 +1,10 @@
 """The daemon's open problems and baselines on disk, so that a restart ends none of them."""
 
+import contextlib
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from gisagent.health.monitor import NodeMemory
@@ -43,6 +46,18 @@ class MemoryFile:
             self._saved = memory
             if not self._writer.waiting:
                 self._writer.submit(lambda: self.write(self._saved))
+
+    def keep_dcgm_xids(self, named: Mapping[str, tuple[int, ...]]) -> None:
+        """Forget the XIDs that DCGM no longer names, so that they count if it names them again."""
+        memory = self.load()
+        kept = {
+            uuid: tuple(code for code in codes if code in named.get(uuid, ()))
+            for uuid, codes in memory.dcgm_xids.items()
+        }
+        with contextlib.suppress(OSError):
+            # Root must not take the file from the daemon's user.
+            if kept != memory.dcgm_xids and self.path.stat().st_uid == os.geteuid():
+                self.write(replace(memory, dcgm_xids=kept))
 
     def close(self) -> None:
         self._writer.drain(_CLOSE_SECONDS)

@@ -206,6 +206,11 @@ def test_without_a_daemon_an_xid_that_dcgm_remembers_can_be_cleared(node):
     node.simulation.inject("dcgm_incident", code=101, message=xid(48).message)
     assert health(node) == (1, [["xid"]] * 3)
     assert health(node, "--clear") == health(node) == (0, [[]] * 3)
+    # The engine restarted, and then it happened again.
+    node.simulation.clear_fault()
+    assert health(node) == (0, [[]] * 3)
+    node.simulation.inject("dcgm_incident", code=101, message=xid(48).message)
+    assert health(node) == health(node) == (1, [["xid"]] * 3)
 
 
 @pytest.mark.slow
