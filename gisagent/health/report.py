@@ -73,6 +73,7 @@ def report_of(
 ) -> HealthReport:
     """``sampled``: the cards that give readings. ``cause``: why none does, if that is known."""
     monitor, nvml = node.health, gpu_map.sources.get("nvml")
+    without_dcgm = cause or node.without_dcgm
     cause = cause or (nvml.reason if nvml and nvml.state != "up" else None)
 
     def entry(card: Gpu) -> CardHealth:
@@ -91,6 +92,6 @@ def report_of(
         tuple(map(entry, gpu_map)),
         monitor.node_problems(expected),
         None if gpu_map else cause or "the driver finds no GPU",
-        dcgm_checked=node.without_dcgm is None,
-        dcgm_reason=node.without_dcgm,
+        dcgm_checked=without_dcgm is None,
+        dcgm_reason=without_dcgm,
     )

@@ -242,6 +242,7 @@ def test_what_dcgm_found_before_a_pause_is_not_judged_after_it(node, serve):
     serve()
     until(node, 1, [["reset_required"]] * 3)
     request(node.settings, "pause")
+    assert "DCGM's health check did not run: the daemon is paused." in node.run("health").stdout
     node.simulation.clear_fault()
     request(node.settings, "resume")
     until(node, 0, [[]] * 3)
