@@ -1,5 +1,7 @@
 """A node whose snapshots come with its cards' problems."""
 
+import math
+import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -24,6 +26,9 @@ _NOT_READY = 802
 _VERSION_MISMATCH = 803
 # With these, the fault is the node's only if the process may use the driver's memory manager.
 _NOT_INITIALISED, _UNKNOWN = 3, 999
+_LINKS_UP = "nvlink_links_up"
+# The longest that links which fell wait for a new map before they are judged.
+_SURVEY_SECONDS = 60
 
 
 class WatchedNode(Node):
@@ -37,6 +42,8 @@ class WatchedNode(Node):
         self._memory: NodeMemory | None = None
         self._sources: Mapping[str, SourceStatus] | None = None
         self._cuda: str | None = None
+        self._links_up: dict[str, float] = {}
+        self._links_fell_at = -math.inf
         self.dcgm_health = DcgmHealth(self.dcgm, settings.dcgm_max_keep)
 
     def watch_whole_node(self, memory: "NodeMemory") -> None:
@@ -69,8 +76,10 @@ class WatchedNode(Node):
         snapshot = super().snapshot(
             uuids, detail=detail, everything=everything, costly=costly, wait=wait
         )
-        facts = NodeFacts() if self._memory is None else self._facts(snapshot.map)
-        self.health.observe(snapshot, facts)
+        if self._memory is None:
+            self.health.observe(snapshot, NodeFacts())
+        else:
+            self.health.observe(self._without_doubtful_links(snapshot), self._facts(snapshot.map))
         return replace(snapshot, problems=self.health.shown())
 
     def release(self) -> bool:
@@ -86,6 +95,23 @@ class WatchedNode(Node):
         status = self._sources and self._sources["dcgm"]
         reason = status.reason if status and status.state != "up" else None
         return self.dcgm_health.refusal or reason or "the engine has not answered yet"
+
+    def _without_doubtful_links(self, snapshot: Snapshot) -> Snapshot:
+        """MIG mode takes links down, so links that fell are judged only with a newer map."""
+        samples = snapshot.samples
+        up = {uuid: s.values[_LINKS_UP] for uuid, s in samples.items() if _LINKS_UP in s.values}
+        if any(count < self._links_up.get(uuid, 0) for uuid, count in up.items()):
+            self._links_fell_at = time.monotonic()
+            self.survey_soon()
+        self._links_up |= up
+        fell_at = self._links_fell_at
+        if self.surveyed_at >= fell_at or snapshot.monotonic > fell_at + _SURVEY_SECONDS:
+            return snapshot
+        rest = {
+            uuid: replace(s, values={k: v for k, v in s.values.items() if k != _LINKS_UP})
+            for uuid, s in samples.items()
+        }
+        return replace(snapshot, samples=rest)
 
     def _facts(self, gpu_map: GpuMap) -> NodeFacts:
         # CUDA's answer changes only with the sources', and asking for it may start a probe.

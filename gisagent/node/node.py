@@ -59,7 +59,9 @@ class Node:
         self._found: GpuMap | None = None
         self._shown: GpuMap | None = None
         self._finding: Future[GpuMap] | None = None
-        self._found_at = 0.0
+        self._found_at = self._finding_since = 0.0
+        # When the survey behind the map began, on the monotonic clock.
+        self.surveyed_at = 0.0
         self._in_doubt = self._had_dcgm = False
 
     def __enter__(self) -> "Self":
@@ -75,9 +77,14 @@ class Node:
     def map(self) -> GpuMap:
         """Found on first use; snapshots keep it up to date."""
         if self._found is None:
+            self._finding_since = time.monotonic()
             self._accept(self._discovery.find(self._nvml))
         assert self._shown is not None
         return self._shown
+
+    def survey_soon(self) -> None:
+        """Have one of the next snapshots find the map again."""
+        self._in_doubt = True
 
     def require_named_engine(self) -> None:
         named = self.settings.dcgm_host
@@ -161,7 +168,7 @@ class Node:
         """Survey again in the background when it is due, and take up a finished survey."""
         crashed = not self._nvml.running
         if self._finding is None and time.monotonic() - self._found_at >= self._pause(crashed):
-            self._in_doubt = False
+            self._in_doubt, self._finding_since = False, time.monotonic()
             self._finding = in_background(self._discovery.find, self._nvml)
         # Without a collector there is nothing to read, so its successor is worth half the wait.
         patience = (time.monotonic() + deadline) / 2 if crashed else 0
@@ -187,7 +194,7 @@ class Node:
 
     def _accept(self, gpu_map: GpuMap) -> None:
         self._found = self._shown = gpu_map
-        self._found_at = time.monotonic()
+        self._found_at, self.surveyed_at = time.monotonic(), self._finding_since
         self._had_dcgm |= gpu_map.sources["dcgm"].state == "up"
 
 

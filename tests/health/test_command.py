@@ -5,6 +5,7 @@ import json
 import pytest
 
 from gisagent.daemon.agent import Agent
+from gisagent.health.monitor import NodeMemory
 from gisagent.health.watched_node import WatchedNode
 from gisagent.node.control import Peer, request
 from gisagent.util.errors import UnavailableError
@@ -130,6 +131,27 @@ def test_a_paused_daemon_cannot_tell_and_an_error_that_still_shows_stands(simula
         request(node.settings, step)
         assert health(node) == (1, [["uncorrectable_ecc"]])
         assert daemon.scrape().value("gpu_problem", reason="uncorrectable_ecc") == 1
+
+
+@pytest.mark.parametrize("mig", [True, False])
+def test_links_that_fall_are_lost_unless_the_card_has_just_entered_mig_mode(simulate, mig):
+    links = {"nvlink_links": 18, "nvlink_links_up": 18}
+    node = simulate({"cards": [{"model": "h200"}], "readings": links})
+    seen = set()
+
+    def judged():
+        [card] = watched.snapshot(everything=True).map
+        seen.update(problem.code for problem in watched.health.card_problems(card))
+        return seen or card.mig_enabled
+
+    with WatchedNode(node.settings) as watched:
+        watched.watch_whole_node(NodeMemory())
+        assert not judged()
+        if mig:
+            node.simulation.inject("repartition", slices=["3g.71gb"])
+        node.simulation.inject("reading", name="nvlink_links_up", value=0)
+        eventually(judged)
+    assert seen == (set() if mig else {"nvlinks_lost"})
 
 
 def test_a_failed_stress_run_stands_until_a_pass_as_long_and_as_wide(simulate, serve):
