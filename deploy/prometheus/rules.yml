@@ -102,6 +102,8 @@ groups:
               gisagent_gpus{state="unresponsive"} > 0
                 unless ignoring (uuid) gisagent_gpu_state{state="unresponsive"}
             )
+            or on (job, instance, uuid)
+              alertname:gisagent_alerts:unanswered{alertname="GisagentGpuHung"}
         for: 2m
         labels: {severity: critical}
         annotations:

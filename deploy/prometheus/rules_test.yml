@@ -37,6 +37,23 @@ tests:
               runbook: docs/alerts.md#gisagentgpuhung
               runbook_url: docs/alerts.md#gisagentgpuhung
 
+  - name: a hung card with no UUID goes on alerting while its daemon is down
+    interval: 1m
+    input_series:
+      - series: 'gisagent_gpus{instance="n1", state="unresponsive"}'
+        values: 1x5 stale _x9 0x5
+      - {series: 'up{instance="n1"}', values: 1x5 0x9 1x5}
+    alert_rule_test:
+      - alertname: GisagentGpuHung
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: n1, state: unresponsive}
+            exp_annotations:
+              summary: "A GPU on n1 does not answer the driver's calls. Action: reboot."
+              runbook: docs/alerts.md#gisagentgpuhung
+              runbook_url: docs/alerts.md#gisagentgpuhung
+      - {alertname: GisagentGpuHung, eval_time: 18m, exp_alerts: []}
+
   - name: uncorrectable_ecc fires for as long as it lasts
     interval: 1m
     input_series:
