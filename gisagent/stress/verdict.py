@@ -72,7 +72,9 @@ def _place(gpu: Gpu) -> str:
 
 
 def _health(gpu: GpuReport, settings: Settings) -> Iterator[Verdict]:
-    theirs = gpu.dcgm.health.problems if gpu.dcgm else ()
+    found = gpu.dcgm.health.problems if gpu.dcgm else ()
+    # An XID that we heard too is judged by its line, which DCGM does not read.
+    theirs = (problem for problem in found if problem.xid not in (gpu.xids or ()))
     for problem in dict.fromkeys((*gpu.health.problems, *theirs)):
         reason = Reason(problem.code, problem.message, problem.next_step)
         strict = settings.fail_on_thermal_slowdown and problem.code == "thermal_slowdown"

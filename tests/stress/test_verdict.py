@@ -72,6 +72,17 @@ def test_dcgms_health_check_joins_the_verdict(node):
     assert "DBE" in json.dumps(report["verdict"]["reasons"])
 
 
+def test_dcgm_does_not_fail_a_card_for_an_xid_whose_line_says_it_is_not_fatal(node):
+    uuid = node.cards[1].uuid
+    with under_load(node, "--torch", "0", "--dcgm-group") as run:
+        node.simulation.inject("xid", uuid, code=74, text="NVLink: nonfatal error detected")
+        node.simulation.inject("dcgm_incident", uuid, code=101, message="Detected XID 74 for GPU 0")
+        run.process.send_signal(signal.SIGINT)
+        status, report = run.finish()
+    assert [problem["xid"] for problem in report["gpus"][0]["dcgm"]["health"]["problems"]] == [74]
+    assert (status, report["verdict"]["reasons"]) == (0, [])
+
+
 def test_a_card_well_below_its_models_median_fails(simulate):
     node = simulate(THREE)
     node.simulation.inject("reading", node.cards[1].uuid, name="sm_clock_hertz", value=1.5e9)
