@@ -16,7 +16,10 @@ def test_a_card_that_hangs_fails_and_its_neighbour_does_not(simulate, serve):
     node = simulate(NODE)
     node.simulation.inject("hang", node.cards[1].uuid)
     assert health(node) == (1, [[], ["unresponsive"]])
-    serve()
+    # DCGM hangs with the card, so the fixture must not wait for it to come up.
+    daemon = serve(ready=False)
+    daemon.until_value("gpu_problem", 1, uuid=node.cards[1].uuid, reason="unresponsive")
+    assert daemon.get("/ready").status == 200
     until(node, 1, [[], ["unresponsive"]])
 
 
