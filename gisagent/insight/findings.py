@@ -7,8 +7,8 @@ from gisagent.health.xids import describe_xid
 from gisagent.insight import marks
 from gisagent.model.report import ERROR_COUNTS, GpuReport, Range, Report
 from gisagent.model.report_results import Reason
-from gisagent.records.combine import sampled_seconds
 from gisagent.records.counts import ENERGY, SAMPLES, SHARE, XIDS, unread_seconds
+from gisagent.records.figures import sampled_seconds
 from gisagent.records.labels import gpu_labels
 from gisagent.records.totals.running import LATE_SECONDS
 from gisagent.util.words import duration, percent, plural, scaled, size, some

@@ -11,7 +11,8 @@ from typing import Any
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import MAX_NOTES, GpuReport, Report
 from gisagent.model.report_results import Reason, Verdict
-from gisagent.records.combine import combine, known_max
+from gisagent.records.combine import combine
+from gisagent.records.figures import known_max
 from gisagent.records.spans import Span, held, length, union
 from gisagent.records.summary import summarise
 from gisagent.util.errors import UsageError

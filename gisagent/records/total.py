@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from gisagent.model.report import ERROR_COUNTS, RANGES, SLOWDOWNS, GpuReport, Range, Total
-from gisagent.records.combine import (
-    combine,
+from gisagent.records.combine import combine
+from gisagent.records.figures import (
     count_processes,
     energy_seconds,
     known_max,
