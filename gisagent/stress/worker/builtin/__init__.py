@@ -1,0 +1,1 @@
+"""The builtin engine: gisagent's own kernels, which need only the driver."""
