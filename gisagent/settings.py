@@ -59,6 +59,10 @@ class Settings:
         86_400.0, parse.seconds(3_600), "Longest that DCGM keeps a job's samples (24h).", "TIME")
     dcgm_profiling: bool = _switch("Read DCGM's profiling fields, which can lock out Nsight.")
 
+    engine: str = _row(
+        "auto", parse.choice("auto", "builtin", "torch"),
+        "What makes the load. auto: the builtin engine, and torch too if it is there.",
+        "auto|builtin|torch")
     python: Path | None = _path("Interpreter whose torch runs the worker.", "PATH")
     outlier_percent: float = _row(
         10.0, parse.number(0, 100), "Fail a card this far below its model's median (10).", "N")

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from gisagent.settings import ROWS
+from gisagent.stress.worker.builtin.units import UNITS
 from tests.support import ROOT, check_golden
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,13 +43,15 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
 
 
+def check_table(name, mark, table):
+    page = ROOT / "docs" / name
+    before, _, rest = page.read_text().partition(f"<!-- {mark} -->\n")
+    check_golden(page, f"{before}<!-- {mark} -->\n\n{table}\n{rest[rest.index('<!-- end -->') :]}")
+
+
 def test_the_table_of_settings_is_current():
     rows = "".join(f"| `{name}` | {row.metadata['help']} |\n" for name, row in ROWS.items())
-    page = ROOT / "docs/settings.md"
-    before, _, rest = page.read_text().partition("<!-- settings -->\n")
-    after = rest[rest.index("<!-- end -->") :]
-    table = f"\n| Setting | Meaning (default) |\n|---|---|\n{rows}\n"
-    check_golden(page, f"{before}<!-- settings -->\n{table}{after}")
+    check_table("settings.md", "settings", f"| Setting | Meaning (default) |\n|---|---|\n{rows}")
 
 
 def test_every_field_case_has_a_test():
@@ -56,3 +59,11 @@ def test_every_field_case_has_a_test():
     sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     marks = " ".join(re.findall(r"mark\.case\((.*?)\)", sources))
     assert listed == set(re.findall(r"[A-Z][0-9]+", marks))
+
+
+def test_the_table_of_units_is_current():
+    rows = "".join(
+        f"| `{unit.name}` | {unit.work} | {'.'.join(unit.module.removeprefix('sm_'))} |\n"
+        for unit in UNITS.values()
+    )
+    check_table("engine.md", "units", f"| Unit | Work | From capability |\n|---|---|---|\n{rows}")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from gisagent.stress.worker.builtin.modules import MODULES
 from tests.daemon.running import Daemon
 from tests.support import ROOT
 
@@ -94,8 +95,13 @@ def test_a_user_with_no_root_and_a_read_only_home_can_use_it(outside, short_tmp)
     env = {"PATH": os.defpath, "HOME": str(outside), "TMPDIR": str(short_tmp)}
     user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
     run_the_main_job(program, short_tmp, stress=False, env=env, **user)
+    run(program, "run-stress", "--simulate", "--dcgm-group", "--duration", "1", env=env, **user)
     missing = subprocess.run(
-        [program, "run-stress", "--simulate"], env=env, capture_output=True, text=True, **user
+        [program, "run-stress", "--simulate", "--fp16"],
+        env=env,
+        capture_output=True,
+        text=True,
+        **user,
     )
     assert missing.returncode == 3
     assert "pip install" in missing.stderr
@@ -104,6 +110,7 @@ def test_a_user_with_no_root_and_a_read_only_home_can_use_it(outside, short_tmp)
 def test_the_wheel_is_typed_and_the_sdist_holds_the_deploy_files(outside):
     with zipfile.ZipFile(next(outside.glob("*.whl"))) as wheel:
         assert "gisagent/py.typed" in wheel.namelist()
+        assert sum(name.endswith(".ptx") for name in wheel.namelist()) == len(MODULES)
     with tarfile.open(next(outside.glob("*.tar.gz"))) as sdist:
         names = [name.partition("/")[2] for name in sdist.getnames()]
     assert {"LICENSE", "deploy/slurm/prolog.sh"} <= set(names)

@@ -24,11 +24,10 @@ from gisagent.settings import Settings
 from gisagent.stress.bench import run_bench
 from gisagent.stress.growing_files import GisCsv, GrowingFile, gis_time
 from gisagent.stress.plan import LoadPlan, parse_plan
-from gisagent.stress.process import find_python
 from gisagent.stress.runner import run_stress
 from gisagent.stress.session import Session, plan_run
 from gisagent.stress.verdict import exit_code
-from gisagent.util.errors import UnavailableError, UsageError
+from gisagent.util.errors import UsageError
 
 SELECTORS = ("--cuda", "--pytorch", "--nvidia-smi", "--pci")
 Text = str | None
@@ -92,11 +91,6 @@ def _list(settings: Settings, detailed: bool) -> int:
         keep_exit_code()
         print(table)
         require_driver(node.map())
-        try:
-            find_python(settings)
-        except UnavailableError as error:
-            say("note", f"no benchmarks: {error}")
-            return 0
         extras = gather(node, verify=False, benchmark=True)
     print(f"\n{extras.text}")
     if detailed and extras.benchmark:
@@ -116,7 +110,7 @@ def _stress(settings: Settings, selector: Selector, plan: LoadPlan, benchmark_fi
     stamp = time.strftime("%Y%m%d_%H%M%S")
     with contextlib.ExitStack() as stack:
         recording = plan_run("stress", settings, selector)
-        session = stack.enter_context(Session(recording, warn, plan.duration).open())
+        session = stack.enter_context(Session(recording, warn, plan).open())
         _note_cuda_numbering(session.first.map, selector)
         log = stack.enter_context(GrowingFile(Path(f"gpu_stress_test_{stamp}.log"), warn))
         temperatures = GisCsv(

@@ -13,7 +13,7 @@ from gisagent.settings import Settings
 from gisagent.util.errors import UsageError
 
 
-@options(*NODE, *CACHE, "python")
+@options(*NODE, *CACHE, "engine", "python")
 def command(
     settings: Settings,
     pid: Annotated[

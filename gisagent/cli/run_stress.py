@@ -18,8 +18,14 @@ from gisagent.stress.plan import DTYPES, INJECTABLE, parse_plan
 from gisagent.stress.runner import run_stress
 from gisagent.stress.session import Session, plan_run
 from gisagent.stress.verdict import exit_code
+from gisagent.stress.worker.builtin.units import UNITS
 
 Text = str | None
+_FAULTS = ", ".join((*INJECTABLE, "sm:N:UNIT"))
+_PULSE = (
+    "Swing all cards together between idle and full load. "
+    "Warning: this can trip a weak power supply, and switch the node off."
+)
 
 
 @options(*common.SETTINGS)
@@ -29,8 +35,11 @@ def command(
     duration: Annotated[
         Text, text_option("--duration", "TIME", "90, 10m, 1.5h; 0 runs until Ctrl-C (60s).")
     ] = None,
+    units: Annotated[
+        Text, text_option("--units", "LIST", f"Test only these units: {', '.join(UNITS)}.")
+    ] = None,
     dtype: Annotated[
-        Text, text_option("--dtype", "TYPE", f"{', '.join(DTYPES)} (default: the hardest).")
+        Text, text_option("--dtype", "TYPE", f"For torch: {', '.join(DTYPES)} (the hardest).")
     ] = None,
     fp16: common.Fp16 = False,
     size: common.Size = None,
@@ -42,11 +51,15 @@ def command(
     ] = None,
     util: Annotated[Text, text_option("--util", "N", "Hold this utilisation, in percent.")] = None,
     power: Annotated[Text, text_option("--power", "WATTS", "Hold this power.")] = None,
+    pulse: Annotated[bool, typer.Option("--pulse", help=_PULSE)] = False,
     max_temp: Annotated[
         Text, text_option("--max-temp", "C", "Stop a card that gets this hot (its own limit).")
     ] = None,
     inject_fault: Annotated[
-        Text, text_option("--inject-fault", "KIND", f"Rehearse a failure: {', '.join(INJECTABLE)}.")
+        Text, text_option("--inject-fault", "KIND", f"Rehearse a failure: {_FAULTS}.")
+    ] = None,
+    seed: Annotated[
+        Text, text_option("--seed", "N", "Repeat the work that gave a wrong result.")
     ] = None,
     output: common.Output = None,
     job_id: common.JobId = None,
@@ -68,11 +81,14 @@ def command(
         power=power,
         max_temp=max_temp,
         inject_fault=inject_fault,
+        units=units,
+        seed=seed,
+        pulse=pulse,
     )
     recording = plan_run(
         "stress", settings, selector, output_folder(output), job_id, dcgm_group_name
     )
-    with Session(recording, warn, plan.duration).open() as session:
+    with Session(recording, warn, plan).open() as session:
         record = session.recorder.path
         with contextlib.ExitStack() as stack:
             watchers = [stack.enter_context(open_view(settings.interval))]

@@ -59,6 +59,8 @@ class DaemonHealth:
                     result.get("seconds", 0),
                     result.get("memory_tested_bytes", 0),
                     held="target_utilization_ratio" in result or "target_power_watts" in result,
+                    units=tuple(result.get("units", ())),
+                    pulsed=result.get("pulsed", False),
                 )
                 self.monitor.add_verdict(
                     gpu_map.card_of(gpu), test, result["result"], result.get("reasons") or ()

@@ -60,6 +60,8 @@ OPERATIONS: dict[str, Mapping[str, Callable[[object], bool]]] = {
         "memory_tested_bytes": _is_number,
         "target_utilization_ratio": _is_number,
         "target_power_watts": _is_number,
+        "units": _are_words,
+        "pulsed": lambda value: isinstance(value, bool),
     },
     "bench_result": dict.fromkeys(_RATES, _are_rates),
 }

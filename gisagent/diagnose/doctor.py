@@ -15,7 +15,8 @@ from gisagent.node import control
 from gisagent.node.node import Node
 from gisagent.owners.process import in_host_pid_namespace
 from gisagent.sources.dcgm.install import find_bindings
-from gisagent.stress.process import START_SECONDS, find_python
+from gisagent.stress.engines import find_python
+from gisagent.stress.process import START_SECONDS
 from gisagent.util.advice import install_command
 from gisagent.util.errors import GisagentError
 from gisagent.util.files import nearest_existing
@@ -105,7 +106,7 @@ def _cards(gpu_map: GpuMap) -> Check:
 
 
 def _torch(python: str, simulated: bool) -> Check:
-    lost = "run-stress, bench, list --verify"
+    lost = "matrix products in run-stress and bench; list --verify"
     mend = f"{install_command('torch', python)}, or name another Python with --python"
     try:
         done = subprocess.run(

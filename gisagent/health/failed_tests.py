@@ -18,14 +18,19 @@ _NEARLY = 0.9
 class StressRun:
     # Of the card or slice that was loaded.
     uuid: str
+    # Of torch's products, or without them, the builtin engine's name for its speed.
     dtype: str | None
     seconds: float
     memory_bytes: float = 0
     # Whether --util or --power held the load down.
     held: bool = False
+    units: tuple[str, ...] = ()
+    pulsed: bool = False
 
     def covers(self, failed: "StressRun") -> bool:
-        alike = self.uuid == failed.uuid and failed.dtype in (None, self.dtype)
+        no_products = failed.dtype is None or failed.dtype.startswith("builtin_")
+        same_work = (no_products or failed.dtype == self.dtype) and {*failed.units} <= {*self.units}
+        alike = (self.uuid, self.pulsed) == (failed.uuid, failed.pulsed) and same_work
         as_long = self.seconds >= failed.seconds * _NEARLY
         as_wide = self.memory_bytes >= failed.memory_bytes * _NEARLY and self.held <= failed.held
         return alike and as_long and as_wide

@@ -40,7 +40,43 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class UnitResult:
+    unit: str
+    sms_tested: int
+    sms_total: int
+    # Checksums that were put to the vote, and those that lost it.
+    checks: int
+    wrong: int
+    # Why it did not run.
+    not_tested: str | None = None
+
+
+@dataclass(frozen=True)
+class UnitFault:
+    unit: str
+    # None if the vote cannot tell which SM is wrong.
+    sm: int | None
+    warp: int
+    lane: int
+    seed: int
+    # The lane's checksum in hexadecimal, and the bits in which the two differ.
+    expected: str
+    got: str
+    bits: str
+
+
+@dataclass(frozen=True)
+class MemoryFault:
+    # In bytes, within the tested memory.
+    offset: int
+    expected: str
+    got: str
+    bits: str
+
+
+@dataclass(frozen=True)
 class StressResult:
+    # This and the next three are of torch's products.
     dtype: str | None = None
     # The product's M, K and N.
     shape: tuple[int, ...] = ()
@@ -63,6 +99,21 @@ class StressResult:
     memory_passes: int | None = None
     # Where the load would have been stopped.
     max_temperature_limit_celsius: float | None = None
+    units: tuple[UnitResult, ...] = ()
+    # Only the first ones.
+    faults: tuple[UnitFault, ...] = ()
+    memory_faults: tuple[MemoryFault, ...] = ()
+    # The builtin engine's speed in one unit, when it runs them all.
+    builtin_dtype: str | None = None
+    builtin_flops_per_second: float | None = None
+    seed: int | None = None
+    pulsed: bool = False
+
+    def speed(self) -> tuple[str | None, float | None]:
+        """The type and the FLOP/s by which the card is compared: torch's, if it had products."""
+        if self.dtype:
+            return self.dtype, self.flops_per_second
+        return self.builtin_dtype, self.builtin_flops_per_second
 
 
 @dataclass(frozen=True)
@@ -73,6 +124,8 @@ class Rate:
     spread_ratio: float | None = None
     # FLOP or bytes for each joule.
     per_joule: float | None = None
+    # "builtin", "torch" or "simulated".
+    engine: str | None = None
 
 
 @dataclass(frozen=True)

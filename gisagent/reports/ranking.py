@@ -66,11 +66,13 @@ def _rates(gpu: GpuReport, layout: Layout) -> Iterator[tuple[Contest, float]]:
     warnings = gpu.verdict.warnings if gpu.verdict else ()
     if gpu.name is None or is_crowded(gpu) or any(warning.code == "shared" for warning in warnings):
         return
-    if (stress := gpu.stress) and stress.dtype and stress.flops_per_second:
-        held = stress.target_utilization_ratio or stress.target_power_watts
+    if stress := gpu.stress:
+        held = stress.target_utilization_ratio or stress.target_power_watts or stress.pulsed
         # A run that was cut short may not have reached its speed.
-        if not held and not (gpu.verdict and gpu.verdict.result == "inconclusive"):
-            yield ("stress", gpu.name, stress.dtype, stress.shape, layout), stress.flops_per_second
+        cut_short = gpu.verdict and gpu.verdict.result == "inconclusive"
+        dtype, flops = stress.speed()
+        if dtype and flops and not held and not cut_short:
+            yield ("stress", gpu.name, dtype, stress.shape, layout), flops
     if gpu.bench:
         for dtype, rate in gpu.bench.flops_per_second.items():
             yield ("bench", gpu.name, dtype, (), layout), rate.value

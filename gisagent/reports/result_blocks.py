@@ -65,13 +65,26 @@ def result_tables(report: Report) -> Iterator[Block]:
         header.append("Held")
         rows = [[label, *_load_cells(gpu)] for label, gpu in named]
         yield without_empty_columns(Table("Load", header, rows, 3, caption=caption), UNKNOWN)
-        header = ["GPU", "Products checked", "Wrong", "Memory tested", "Speed", "Memory errors"]
+        header = [
+            "GPU",
+            "Units",
+            "SMs",
+            "Products checked",
+            "Wrong",
+            "Memory tested",
+            "Speed",
+            "Memory errors",
+        ]
         if rows := [[label, *_check_cells(gpu.stress)] for label, gpu in named if gpu.stress]:
-            yield without_empty_columns(Table("Checks", header, rows), UNKNOWN)
+            checks = Table("Checks", header, rows, caption=_not_tested(named))
+            yield without_empty_columns(checks, UNKNOWN)
+        header = ["GPU", "Unit", "SM", "Lane", "Expected", "Got", "Seed"]
+        if rows := [[label, *cells] for label, gpu in named for cells in _fault_cells(gpu.stress)]:
+            yield Table("Wrong results", header, rows[:MAX_ROWS], 2)
     peers = {gpu.uuid or "": label for label, gpu in named}
     for label, gpu in named:
         if gpu.bench and (rows := list(_bench_rows(gpu.bench, peers))):
-            header = ["Measurement", "Rate", "Spread", "Per joule"]
+            header = ["Measurement", "Rate", "Spread", "Per joule", "Engine"]
             title = f"Speeds of {label}" + (f", {gpu.name}" if gpu.name else "")
             table = Table(title, header, rows, caption=_link(gpu.bench))
             yield without_empty_columns(table, UNKNOWN)
@@ -80,10 +93,11 @@ def result_tables(report: Report) -> Iterator[Block]:
 def _load_cells(gpu: GpuReport) -> list[str]:
     stress, limit = gpu.stress or StressResult(), gpu.power_limit_watts
     power = stress.load_power_watts
+    dtype, rate = stress.speed()
     return [
         gpu.verdict.result if gpu.verdict else UNKNOWN,
-        stress.dtype or UNKNOWN,
-        scaled(stress.flops_per_second, "FLOP/s"),
+        dtype or UNKNOWN,
+        scaled(rate, "FLOP/s"),
         watts(power),
         percent(power / limit) if power is not None and limit and limit >= 1 else UNKNOWN,
         celsius((gpu.temperature_celsius or Range()).max),
@@ -101,13 +115,39 @@ def _held(stress: StressResult) -> str:
 
 
 def _check_cells(stress: StressResult) -> list[str]:
+    tested = [each for each in stress.units if not each.not_tested]
+    fewest = min(tested, key=lambda each: each.sms_tested, default=None)
     return [
+        f"{len(tested)} of {len(stress.units)}" if tested else UNKNOWN,
+        f"{fewest.sms_tested} of {fewest.sms_total}" if fewest else UNKNOWN,
         count(stress.products_checked),
         count(stress.wrong_results),
         size(stress.memory_tested_bytes),
         scaled(stress.memory_bytes_per_second, "B/s"),
         count(stress.memory_errors),
     ]
+
+
+def _not_tested(named: Sequence[tuple[str, GpuReport]]) -> str:
+    units: dict[str, dict[str, None]] = {}
+    for _, gpu in named:
+        for each in gpu.stress.units if gpu.stress else ():
+            if each.not_tested:
+                units.setdefault(each.not_tested, {})[each.unit] = None
+    parts = "; ".join(f"{', '.join(names)} ({reason})" for reason, names in units.items())
+    return parts and f"Not tested{' on some cards' if len(named) > 1 else ''}: {parts}."
+
+
+def _fault_cells(stress: StressResult | None) -> Iterator[list[str]]:
+    for fault in stress.faults if stress else ():
+        yield [
+            fault.unit,
+            count(fault.sm),
+            str(fault.lane),
+            fault.expected,
+            fault.got,
+            str(fault.seed),
+        ]
 
 
 def _bench_rows(bench: BenchResult, peers: dict[str, str]) -> Iterator[list[str]]:
@@ -121,7 +161,8 @@ def _bench_rows(bench: BenchResult, peers: dict[str, str]) -> Iterator[list[str]
     for name, rate, unit in measured:
         if rate:
             spread = UNKNOWN if rate.spread_ratio is None else f"{rate.spread_ratio:.1%}"
-            yield [name, scaled(rate.value, f"{unit}/s"), spread, scaled(rate.per_joule, unit)]
+            speed, per_joule = scaled(rate.value, f"{unit}/s"), scaled(rate.per_joule, unit)
+            yield [name, speed, spread, per_joule, rate.engine or UNKNOWN]
 
 
 def _link(bench: BenchResult) -> str:

@@ -42,6 +42,7 @@ _NODE_KEYS = (
 _CARD_KEYS = (
     *("model", "name", "uuid", "bus_id", "minor", "dcgm_id", "cuda_rank", "gpm"),
     *("readings", "slices", "serial", "part_number", "vbios", "module_id", "integrated"),
+    *("compute_capability", "sms"),
 )
 _SLICE_KEYS = ("profile", "uuid", "gpu_instance_id", "compute_instance_id", "memory_bytes")
 _NEEDS = {
@@ -166,7 +167,14 @@ def _card(item: object, position: int, shared: Mapping[str, float | None], seed:
         _get(row, "vbios", _label, base.get("vbios")),
         _get(row, "module_id", parsers.count, position + 1 if "sxm" in base else None),
         _get(row, "integrated", parsers.boolean, False),
+        _get({**base, **row}, "compute_capability", _capability, Card.compute_capability),
+        int(_get({**base, **row}, "sms", parsers.number(1, 1_000), float(Card.sms))),
     )
+
+
+def _capability(text: str) -> tuple[int, int]:
+    major, minor = divmod(round(10 * parsers.number(1, 99)(text)), 10)
+    return major, minor
 
 
 def _fault(item: object, cards: Sequence[Card]) -> Fault:

@@ -43,6 +43,8 @@ class Card:
     module_id: int | None = None
     # As on a Jetson: only CUDA gives it a PCI address, and NVML's UUID has no prefix.
     integrated: bool = False
+    compute_capability: tuple[int, int] = (9, 0)
+    sms: int = 132
 
     @property
     def nvml_uuid(self) -> str:

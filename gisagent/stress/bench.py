@@ -1,6 +1,7 @@
 """Runs a benchmark: compute and memory on all GPUs at once, and links on one GPU at a time."""
 
 import itertools
+import random
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean, geometric_mean
@@ -10,22 +11,33 @@ from gisagent.model.report import Report
 from gisagent.model.report_results import BenchResult, Rate, Verdict
 from gisagent.stress import causes
 from gisagent.stress.gpu_run import GpuRun
-from gisagent.stress.plan import DTYPES
-from gisagent.stress.process import Message
 from gisagent.stress.session import Session
 from gisagent.stress.targets import label
 from gisagent.stress.verdict import Outcome, wrong_result
+from gisagent.stress.worker.protocol import (
+    Failed,
+    KeepCopying,
+    Measure,
+    Measured,
+    Ready,
+    Refused,
+    Reply,
+    WorkerPlan,
+    Wrong,
+)
+from gisagent.stress.worker.sampling import HOST_COPIES
 
 # The driver averages power over the last second, so earlier readings include other work.
 POWER_LAG_SECONDS = 1.1
 BUSY_SECONDS, LINK_SECONDS, PEER_SECONDS = 1.5, 0.15, 0.08
 # Host load comes in bursts, so host links are measured several times, seconds apart.
-LINKS_AFTER = (DTYPES[0], DTYPES[3], "memory")
-SIMULATED_SPEED_UP = 5
+LINKS_AFTER = ("fp64", "fp16", "builtin_fp64", "builtin_tensor_fp16", "memory")
 HANG_SECONDS = 60.0
 LINK = tuple(f"pcie_link_{name}" for name in ("generation", "max_generation", "width", "max_width"))
-HOST_COPIES = ("host_to_device", "device_to_host")
-SCORED = ("fp32", "fp16", "memory")
+# torch's speeds, or else the builtin engine's.
+SCORED = (("fp32", "fp16", "memory"), ("builtin_fp32", "builtin_tensor_fp16", "memory"))
+# Limits of the software or of the card's make. Any other error may be a fault of the card.
+HARMLESS = ("unsupported", "no_kernel", "out_of_memory", "busy", "watchdog")
 
 
 class _Card:
@@ -33,6 +45,7 @@ class _Card:
 
     def __init__(self, gpu_run: GpuRun) -> None:
         self.gpu_run = gpu_run
+        self.dtypes: tuple[str, ...] = ()
         self.rates: dict[str, Rate] = {}
         self.failed: set[str] = set()
         self.peers: dict[str, Rate] = {}
@@ -40,26 +53,33 @@ class _Card:
         self.faults: list[Verdict] = []
         self.powers: deque[tuple[float, float]] = deque(maxlen=1_000)
 
-    def take(self, name: str, reply: Message) -> None:
+    def take(self, name: str, reply: Reply) -> None:
         """Record a result. A repeated measurement keeps its best rate, unless one attempt fails."""
         earlier = self.rates.pop(name, None)
-        if reply["event"] == "measured":
+        if isinstance(reply, Measured):
             rate = self.rate(name, reply)
             self.rates[name] = earlier if earlier and earlier.value > rate.value else rate
             return
         self.failed.add(name)
-        if reply["event"] == "wrong":
-            self.faults.append(wrong_result(f"{name}: {reply['text']}"))
-        elif reply["event"] == "unmeasured":
+        if isinstance(reply, Wrong):
+            self.faults.append(wrong_result(f"{name}: {reply.text}"))
+        elif isinstance(reply, Refused):
             self.unmeasured(name, reply, self)
 
-    def unmeasured(self, name: str, reply: Message, measurer: "_Card") -> None:
-        cause = causes.explain(reply, started=True)
+    def unmeasured(self, name: str, reply: Refused, measurer: "_Card") -> None:
+        cause = causes.explain(Failed("run", reply.text), started=True)
         if cause.result == "fail":  # After such an error, every call in that worker fails.
             measurer.gpu_run.end(cause)
         else:
-            message = f"{name} was not measured: {cause.reasons[0].message}"
-            self.gpu_run.warn("unmeasured", message, cause.reasons[0].next_step)
+            self.missed(name, cause)
+
+    def missed(self, name: str, cause: Verdict) -> None:
+        (reason,) = cause.reasons
+        message = f"{name} was not measured: {reason.message}"
+        if reason.code in HARMLESS:
+            self.gpu_run.warn("unmeasured", message, reason.next_step)
+        else:
+            self.faults.append(causes.ended("inconclusive", reason.code, message, reason.next_step))
 
     def outcome(self, interrupted: bool) -> Outcome:
         gpu_run, rates = self.gpu_run, self.rates
@@ -70,7 +90,7 @@ class _Card:
             parts.append(causes.ended("inconclusive", code, message, "Run it again."))
         self._warn_of_slow_link()
         result = BenchResult(
-            {dtype: rates[dtype] for dtype in DTYPES if dtype in rates},
+            {dtype: rates[dtype] for dtype in self.dtypes if dtype in rates},
             rates.get("memory"),
             rates.get("host_to_device"),
             rates.get("device_to_host"),
@@ -82,18 +102,16 @@ class _Card:
             gpu_run.gpu, findings, bench=result if rates else None, comparable=gpu_run.alone
         )
 
-    def rate(self, name: str, reply: Message) -> Rate:
-        rates, simulated_card = reply["rates"], self.gpu_run.simulated_card
-        if simulated_card:
-            rates = [simulated_card.rate(name)]
+    def rate(self, name: str, reply: Measured) -> Rate:
+        rates = reply.rates
         # At the power cap the clock oscillates. A mean smooths that, and a median does not.
         value = max(rates) if name in HOST_COPIES else fmean(sorted(rates)[1:-1] or rates)
-        start = reply["began"] + (0 if simulated_card else POWER_LAG_SECONDS)
-        watts = [power for when, power in self.powers if start <= when <= reply["ended"]]
+        start = reply.settled or reply.began + POWER_LAG_SECONDS
+        watts = [power for when, power in self.powers if start <= when <= reply.ended]
         # A slice has no power reading, and most of a link's power is used outside the card.
         known = watts and all(watts) and not self.gpu_run.gpu.parent_uuid
-        per_joule = value / fmean(watts) if known and name in (*DTYPES, "memory") else None
-        return Rate(value, (max(rates) - min(rates)) / value, per_joule)
+        per_joule = value / fmean(watts) if known and name in (*self.dtypes, "memory") else None
+        return Rate(value, (max(rates) - min(rates)) / value, per_joule, reply.engine)
 
     def _warn_of_slow_link(self) -> None:
         for what, prefix in (("generation", "Gen"), ("width", "x")):
@@ -113,12 +131,19 @@ class _Bench:
         for card in self.cards:
             if not card.gpu_run.ending:
                 card.gpu_run.guard_temperature(None)
-                card.gpu_run.start(self._session.python, {"task": "bench"})
-        self._show("starting torch")
-        self._await(self.cards)
-        for name in (*DTYPES, "memory"):
+                card.gpu_run.start(
+                    self._session.engines, WorkerPlan("bench", random.getrandbits(32))
+                )
+        self._show("starting")
+        for card, reply in self._await(self.cards):
+            if isinstance(reply, Ready):
+                card.dtypes = reply.dtypes
+                card.gpu_run.warn_of_torch(reply.torch_failure)
+        dtypes = dict.fromkeys(dtype for card in self.cards for dtype in card.dtypes)
+        for name in (*dtypes, "memory"):
             self._show(name)
-            self._measure(self.cards, name, BUSY_SECONDS)
+            able = [card for card in self.cards if name in (*card.dtypes, "memory")]
+            self._measure(able, name, BUSY_SECONDS)
             if name in LINKS_AFTER:
                 self._show("host links")
                 self._measure_links()
@@ -140,20 +165,13 @@ class _Bench:
     def _measure(self, cards: Sequence[_Card], name: str, seconds: float) -> None:
         cards = [card for card in cards if card.gpu_run.running and not self._session.signal]
         for card in cards:
-            self._order(card, name, seconds)
+            card.gpu_run.order(Measure(name, seconds))
         for card, reply in self._await(cards):
             card.take(name, reply)
-            card.gpu_run.show_load(0)
-
-    def _order(self, card: _Card, name: str, seconds: float, **between: int) -> None:
-        card.gpu_run.show_load(1)
-        speed_up = SIMULATED_SPEED_UP if card.gpu_run.simulated_card else 1
-        card.gpu_run.order(measure=name, seconds=seconds / speed_up, **between)
 
     def _read_link(self, card: _Card) -> None:
         """Read the PCIe link state while the worker copies data: an idle card slows its link."""
-        card.gpu_run.show_load(1)
-        card.gpu_run.order(keep_copying=True)
+        card.gpu_run.order(KeepCopying())
         if self._await([card]):
             sample = self._session.recorder.refresh().samples.get(card.gpu_run.card_uuid)
             values = sample.values if sample else {}
@@ -165,19 +183,19 @@ class _Bench:
         for card in cards:
             if card.gpu_run.worker:  # A card in exclusive mode admits one process at a time.
                 card.gpu_run.worker.wait(5)
-        plan = {"task": "bench", "devices": len(cards)}
-        leader.gpu_run.start(self._session.python, plan, [card.gpu_run.uuid for card in cards])
+        engines, plan = self._session.engines.for_copies(), WorkerPlan("bench", devices=len(cards))
+        leader.gpu_run.start(engines, plan, [card.gpu_run.uuid for card in cards])
         self._await([leader])
         for (source, sender), (target, receiver) in itertools.permutations(enumerate(cards), 2):
             if not leader.gpu_run.running or self._session.signal:
                 break
-            self._order(leader, "peer", PEER_SECONDS, source=source, target=target)
+            leader.gpu_run.order(Measure("peer", PEER_SECONDS, source, target))
             for _, reply in self._await([leader]):
-                if reply["event"] == "measured":
+                if isinstance(reply, Measured):
                     sender.peers[receiver.gpu_run.uuid] = sender.rate("peer", reply)
-                elif reply["event"] == "wrong":
-                    _blame_link(sender, receiver, reply["text"])
-                else:
+                elif isinstance(reply, Wrong):
+                    _blame_link(sender, receiver, reply.text)
+                elif isinstance(reply, Refused):
                     sender.unmeasured(f"the link to {label(receiver.gpu_run.gpu)}", reply, leader)
             ending = leader.gpu_run.ending
             if ending and ending.reasons[0].code in ("hang", "cuda_error"):
@@ -186,11 +204,10 @@ class _Bench:
         ending = leader.gpu_run.ending
         if ending and ending.result != "fail":
             leader.gpu_run.ending = None
-            message = f"GPU-to-GPU speed was not measured: {ending.reasons[0].message}"
-            leader.gpu_run.warn("unmeasured", message, ending.reasons[0].next_step)
+            leader.missed("GPU-to-GPU speed", ending)
         leader.gpu_run.end()
 
-    def _await(self, cards: Iterable[_Card]) -> list[tuple[_Card, Message]]:
+    def _await(self, cards: Iterable[_Card]) -> list[tuple[_Card, Reply]]:
         """The next reply of each card that still runs."""
         waiting, replies = list(cards), []
         while waiting := [card for card in waiting if card.gpu_run.running]:
@@ -208,8 +225,8 @@ class _Bench:
                 if reply := next(gpu_run.replies(elapsed), None):
                     replies.append((card, reply))
                     waiting.remove(card)
-                elif gpu_run.ready and gpu_run.silence > HANG_SECONDS:
-                    gpu_run.end(causes.hung(gpu_run.silence))
+                elif gpu_run.ready:
+                    gpu_run.end_if_silent(HANG_SECONDS)
         return replies
 
 
@@ -244,15 +261,20 @@ def run_bench(session: Session, show: Callable[[str], None]) -> Report:
 def scores(results: Mapping[str, BenchResult]) -> dict[str, float]:
     """100 times the geometric mean of a GPU's fp32, fp16 and memory speed, over the best such mean.
 
-    A GPU that lacks one of the three has no score.
+    A GPU that lacks one of the three has no score. All scores come from one engine's speeds.
     """
+    speeds = next(filter(None, (_mean_speeds(results, names) for names in SCORED)), {})
+    return {uuid: 100 * speed / max(speeds.values()) for uuid, speed in speeds.items()}
+
+
+def _mean_speeds(results: Mapping[str, BenchResult], names: Sequence[str]) -> dict[str, float]:
     speeds = {}
     for uuid, result in results.items():
         rates = {**result.flops_per_second, "memory": result.memory_bytes_per_second}
-        row = [rate.value for name in SCORED if (rate := rates.get(name))]
-        if len(row) == len(SCORED):
+        row = [rate.value for name in names if (rate := rates.get(name))]
+        if len(row) == len(names):
             speeds[uuid] = geometric_mean(row)
-    return {uuid: 100 * speed / max(speeds.values()) for uuid, speed in speeds.items()}
+    return speeds
 
 
 def _for_daemon(result: BenchResult) -> dict[str, Any]:

@@ -7,15 +7,23 @@ from gisagent.health.evidence import Evidence
 from gisagent.health.rules import judge
 from gisagent.model.report_results import Reason, Result, Verdict
 from gisagent.model.sighting import BROKEN, GpuState
-from gisagent.stress.process import Message, torch_advice
+from gisagent.stress.engines import torch_advice
+from gisagent.stress.worker.protocol import Exited, Failed
 
 _DRAIN = "Look for an XID in dmesg and run again; replace the card if it happens again."
 
 # The first that matches: (pattern, result, code, what happened, next step).
 # fmt: off
 _CAUSES: tuple[tuple[str, Result, str, str, str], ...] = (
+    ("cuModuleLoad", "inconclusive", "no_jit", "the driver cannot compile gisagent's kernels",
+     "Install the driver's libnvidia-ptxjitcompiler, unset CUDA_DISABLE_PTX_JIT, and point "
+     "CUDA_CACHE_PATH at a folder that you can write; or use --engine torch."),
+    ("builtin engine needs", "inconclusive", "unsupported", "this load cannot run here",
+     "Use --engine torch."),
+    ("peer mapping resources|peer access is not supported", "inconclusive", "unsupported",
+     "these cards cannot reach each other", "Select fewer GPUs."),
     ("UnsupportedError|_scaled_mm|NOT_SUPPORTED|not implemented for", "inconclusive",
-     "unsupported", "this load cannot run here", "Change --dtype, --size or --memory."),
+     "unsupported", "this load cannot run here", "Change --dtype, --size, --units or --memory."),
     ("no kernel image|invalid device function|ARCH_MISMATCH|PTX", "inconclusive", "no_kernel",
      "this torch has no kernels for this card",
      "Install a torch built for this card, or name one with --python."),
@@ -25,16 +33,19 @@ _CAUSES: tuple[tuple[str, Result, str, str, str], ...] = (
     ("not compiled with CUDA", "inconclusive", "no_torch", "this torch is a CPU build",
      "Install a CUDA build of torch, or name one with --python."),
     ("driver.*(too old|insufficient)|error 80[34]", "inconclusive", "driver_too_old",
-     "the driver does not suit this torch",
-     "Install a torch built for an older CUDA, or upgrade the driver and reboot."),
-    ("out of memory|ALLOC_FAILED", "inconclusive", "out_of_memory", "the card's memory ran out",
+     "the driver does not suit this CUDA",
+     "Reboot if the driver was upgraded. Else install a torch built for an older CUDA."),
+    (r"out of memory|ALLOC_FAILED|error 2\b", "inconclusive", "out_of_memory",
+     "the card's memory ran out",
      "Lower --memory or --size, or end the other processes on the card."),
-    ("busy or unavailable", "inconclusive", "busy", "the card admits no further process",
+    (r"busy or unavailable|error 46\b", "inconclusive", "busy",
+     "the card admits no further process",
      "Wait for its other process to end: the card is in an exclusive compute mode."),
-    ("launch timed out", "inconclusive", "watchdog", "the display's watchdog ended a product",
-     "Lower --size."),
+    ("launch timed out|error 702", "inconclusive", "watchdog",
+     "the display's watchdog ended a kernel", "Lower --size."),
     ("uncorrectable|launch failure|illegal (memory|instruction)|misaligned|EXECUTION_FAILED"
-     "|hardware stack|invalid program counter|contained", "fail", "cuda_error",
+     "|hardware stack|invalid program counter|contained|or a hardware error|shared address space"
+     r"|unknown error|error (214|220|226|700|71[4-9]|999)\b", "fail", "cuda_error",
      "the card raised an error under load", _DRAIN),
 )
 # fmt: on
@@ -63,33 +74,39 @@ def hung(seconds: float) -> Verdict:
     return ended("fail", "hang", f"the card finished no work for {seconds:.0f} s", _DRAIN)
 
 
+def suspended(seconds: float) -> Verdict:
+    message = f"its worker was suspended for {seconds:.0f} s"
+    return ended("inconclusive", "interrupted", message, "Run it again.")
+
+
 def never_started(seconds: float) -> Verdict:
-    message = f"torch and CUDA did not start within {seconds:.0f} s"
+    message = f"CUDA or torch did not start within {seconds:.0f} s"
     return ended("inconclusive", "no_start", message, "Run `gisagent doctor`, and read dmesg.")
 
 
-def explain(message: Message, started: bool) -> Verdict:
-    """The verdict for a worker's ``error`` or ``exited``; ``started`` once it was ready."""
-    text = str(message.get("text", "")).strip()
-    detail = text.partition("\n")[0].removeprefix("UnsupportedError: ")[:300]
-    if message["event"] == "exited":
-        how = f"the worker {_exit_words(message['status'])}" + (f": {detail}" if detail else "")
+def explain(message: Failed | Exited, started: bool) -> Verdict:
+    """Why a worker ended, or could not do as told. ``started`` once the engine had done work."""
+    # torch adds advice on later lines that would match the wrong pattern.
+    line = message.text.strip().partition("\n")[0]
+    detail = line.removeprefix("UnsupportedError: ").removeprefix("CudaError: ")[:300]
+    if isinstance(message, Exited):
+        how = f"the worker {_exit_words(message.status)}" + (f": {detail}" if detail else "")
         step = "Look in dmesg for the OOM killer or an XID; check that --python is Python 3.8+."
         return ended("inconclusive", "worker_died", how, step)
-    if message.get("stage") == "import":
-        step = torch_advice(message["python"])
+    if message.stage == "import":
+        step = torch_advice(message.python)
         return ended("inconclusive", "no_torch", f"torch cannot be imported: {detail}", step)
     # Until a first product has come out, this is as likely a cuBLAS that does not suit torch.
     if not started and "EXECUTION_FAILED" in detail:
         step = "Check LD_LIBRARY_PATH for another CUDA's cuBLAS, or try another torch."
         return ended("inconclusive", "worker_error", f"cuBLAS did not start: {detail}", step)
-    # torch adds advice on later lines that would match the wrong pattern.
     for pattern, result, code, what, step in _CAUSES:
-        if re.search(pattern, text.partition("\n")[0], re.IGNORECASE):
+        # A card is never failed before it has had work to do.
+        if re.search(pattern, line, re.IGNORECASE) and (result, message.stage) != ("fail", "start"):
             return ended(result, code, f"{what}: {detail}", step)
-    if started:
+    if message.stage == "run":
         return ended("inconclusive", "worker_error", f"the load stopped: {detail}", _DRAIN)
-    step = "Run `gisagent doctor`, and try torch.cuda.init() in the same Python."
+    step = "Run `gisagent doctor`, and look in dmesg."
     return ended("inconclusive", "no_cuda", f"CUDA did not start: {detail}", step)
 
 

@@ -1,17 +1,16 @@
 """One GPU's part in a run: its worker, and the guards that end it early."""
 
 import math
-import random
 from collections.abc import Iterator, Mapping
 
 from gisagent.model.report_results import Reason, Verdict
 from gisagent.model.sighting import GpuState
 from gisagent.model.snapshot import Sample, Snapshot
-from gisagent.simulator.simulation import Simulation
 from gisagent.stress import causes
-from gisagent.stress.process import START_SECONDS, Message, Worker
-from gisagent.stress.simulated_card import SimulatedCard
+from gisagent.stress.engines import Engines
+from gisagent.stress.process import START_SECONDS, Worker
 from gisagent.stress.targets import Target, computing, shared
+from gisagent.stress.worker.protocol import Exited, Failed, Order, Reply, WorkerPlan
 
 # The hardware cuts its clocks some degrees before it shuts down.
 BELOW_SHUTDOWN = 5
@@ -51,7 +50,7 @@ class _Streak:
 
 
 class GpuRun:
-    def __init__(self, target: Target, simulation: Simulation | None) -> None:
+    def __init__(self, target: Target) -> None:
         self.target = target
         self.gpu = gpu = target.gpu
         self.uuid = gpu.uuid or ""
@@ -59,18 +58,16 @@ class GpuRun:
         self.warnings = list(target.warnings)
         # Why it ended early, if it did.
         self.ending: Verdict | None = target.skipped
-        self.running = self.ready = False
+        self.running = self.ready = self.starting_torch = False
         self.worker: Worker | None = None
         # The card's latest readings; empty while it does not answer.
         self.sample = Sample(0, {})
         self.max_temp: float | None = None
         # Seconds since the worker last spoke.
         self.silence = 0.0
+        self._workers_started = 0
         self._owed: set[str] = set()
         self._no_readings, self._no_temperature = _Streak(), _Streak()
-        self.simulated_card: SimulatedCard | None = None
-        if simulation and not target.skipped:
-            self.simulated_card = SimulatedCard(simulation, self.uuid, self.card_uuid)
 
     @property
     def values(self) -> Mapping[str, float]:
@@ -87,6 +84,13 @@ class GpuRun:
     def warn(self, code: str, message: str, next_step: str) -> None:
         self.warnings.append(Reason(code, message, next_step))
 
+    def warn_of_torch(self, failure: Failed | None) -> None:
+        if failure:
+            (cause,) = causes.explain(failure, started=False).reasons
+            self.warn(
+                "no_products", f"only the builtin engine ran: {cause.message}", cause.next_step
+            )
+
     def guard_temperature(self, limit: float | None) -> None:
         self.max_temp = limit or default_max_temp(self.values)
         if "temperature_celsius" not in self.values:
@@ -94,28 +98,24 @@ class GpuRun:
         elif self.max_temp is None:
             self.warn("unguarded", "the card names no temperature limit", "Give --max-temp.")
 
-    def start(self, python: str, plan: Message, uuids: list[str] | None = None) -> None:
-        fault = plan.get("fault") or (self.simulated_card and self.simulated_card.new_fault())
-        plan = {**plan, "fault": fault, "simulated": self.simulated_card is not None}
-        plan["seed"] = random.getrandbits(32)
-        self.worker = Worker(python, plan, uuids or [self.uuid])
+    def start(self, engines: Engines, plan: WorkerPlan, uuids: list[str] | None = None) -> None:
+        self.worker = engines.start(plan, uuids or [self.uuid])
         self.running, self.ready, self.silence = True, False, 0.0
+        self._workers_started += 1
 
-    def order(self, **values: object) -> None:
+    def order(self, order: Order) -> None:
         if self.worker and self.running:
-            self.worker.order(**values)
-
-    def show_load(self, duty: float, memory_bytes: int = 0) -> None:
-        if self.simulated_card and self.worker and self.running:
-            self.simulated_card.show_load(self.worker.pid, duty, memory_bytes)
+            self.worker.order(order)
 
     def end(self, ending: Verdict | None = None) -> None:
         self.ending = self.ending or ending
         if self.worker and self.running:
             self.worker.kill()
-            if self.simulated_card:
-                self.simulated_card.clear_load(self.worker.pid)
         self.running = False
+
+    def end_if_silent(self, seconds: float) -> None:
+        if self.worker and self.silence > seconds:
+            self.end((causes.suspended if self.worker.suspended else causes.hung)(self.silence))
 
     def observe(self, snapshot: Snapshot) -> None:
         self.sample = snapshot.samples.get(self.card_uuid) or Sample(snapshot.monotonic, {})
@@ -123,21 +123,20 @@ class GpuRun:
         if not self.running:
             return
         # By their number: in a container the driver's PIDs do not say which one is our worker.
+        # A round also lists a process that has just ended, as our earlier worker may have.
         pids = computing(snapshot, self.gpu, self.target.desktop_pids) or ()
-        if self.ready and self.alone and len(pids) > 1:
+        if self.ready and self.alone and len(pids) > self._workers_started:
             self.warnings.append(shared("another process came to compute on this GPU"))
         if ending := self._broken(snapshot) or self._too_hot(self.sample):
             self.end(ending)
-        elif self.simulated_card and (fault := self.simulated_card.new_fault()):
-            self.order(fault=fault)
 
-    def replies(self, elapsed: float) -> Iterator[Message]:
+    def replies(self, elapsed: float) -> Iterator[Reply]:
         """The worker's messages of the last ``elapsed`` seconds, except the one that ends it."""
         self.silence += elapsed
         while self.running and self.worker and (message := self.worker.receive()):
             self.silence = 0.0
-            if message["event"] in ("error", "exited"):
-                self.end(causes.explain(message, self.ready))
+            if isinstance(message, Failed | Exited):
+                self.end(causes.explain(message, self.ready and not self.starting_torch))
             else:
                 self.ready = True
                 yield message

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from gisagent.stress.worker.builtin.units import UNITS
 from gisagent.util import parsers
 from gisagent.util.durations import parse_duration
 from gisagent.util.errors import UsageError
@@ -49,13 +50,27 @@ class LoadPlan:
     power: float | None = None
     max_temp: float | None = None
     inject_fault: str | None = None
+    # Empty for all.
+    units: tuple[str, ...] = ()
+    seed: int | None = None
+    pulse: bool = False
 
     @property
     def paced(self) -> bool:
-        return self.utilization is not None or self.power is not None
+        return self.utilization is not None or self.power is not None or self.pulse
+
+    @property
+    def torch_option(self) -> str | None:
+        """An option that only torch can follow, if one was given."""
+        return f"--dtype {self.dtype}" if self.dtype else "--size" if self.size else None
+
+    @property
+    def builtin_option(self) -> str | None:
+        in_an_sm = (self.inject_fault or "").startswith("sm:")
+        return "--units" if self.units else "--inject-fault sm" if in_an_sm else None
 
 
-def parse_plan(*, fp16: bool = False, **typed: str | None) -> LoadPlan:
+def parse_plan(*, fp16: bool = False, pulse: bool = False, **typed: str | None) -> LoadPlan:
     """Build a plan from option strings, keyed by option name. None means not given."""
     values: dict[str, Any] = {}
     for name, text in typed.items():
@@ -71,7 +86,12 @@ def parse_plan(*, fp16: bool = False, **typed: str | None) -> LoadPlan:
         raise UsageError("--util and --power cannot both be held. Give one of them.")
     if values.get("utilization") == 1:
         del values["utilization"]
-    plan = LoadPlan(**values)
+    plan = LoadPlan(**values, pulse=pulse)
+    if pulse and (plan.utilization or plan.power):
+        raise UsageError("--pulse swings between idle and full load. Leave out --util and --power.")
+    faulty_unit = (plan.inject_fault or "").split(":")[2:]
+    if faulty_unit and plan.units and faulty_unit[0] not in plan.units:
+        raise UsageError(f"--inject-fault needs {faulty_unit[0]} to run. Add it to --units.")
     if plan.dtype == "fp8" and (plan.size or 0) % 16:
         raise UsageError("fp8 needs a --size that is a multiple of 16. Try 8192.")
     if plan.inject_fault == "memory" and plan.memory.none:
@@ -85,6 +105,38 @@ def _dtype(text: str) -> str:
     if name not in DTYPES:
         raise UsageError(f"there is no type {quoted(text)}. {suggestion(name, DTYPES)}")
     return name
+
+
+def _unit(text: str) -> str:
+    name = re.sub(r"[-\s]+", "_", text.strip())
+    if name not in UNITS:
+        raise UsageError(f"there is no unit {quoted(text)}. {suggestion(name, UNITS)}")
+    return name
+
+
+def _units(text: str) -> tuple[str, ...]:
+    words = re.findall(r"[^,;\s]+", text)
+    if not words:
+        raise UsageError(f"name at least one of {', '.join(UNITS)}.")
+    named = {_unit(word) for word in words if word != "all"}
+    return () if "all" in words else tuple(unit for unit in UNITS if unit in named)
+
+
+def _seed(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,10}", text) or int(text) >= 2**32:
+        raise UsageError(f"{quoted(text)} is no seed. Give a whole number below {2**32}.")
+    return int(text)
+
+
+def _fault(text: str) -> str:
+    if found := re.fullmatch(r"sm\s*:\s*([0-9]{1,6})\s*:(.+)", text):
+        return f"sm:{int(found[1])}:{_unit(found[2])}"
+    if text not in INJECTABLE:
+        kinds = ", ".join(INJECTABLE)
+        raise UsageError(
+            f"{quoted(text)} is not known. Write {kinds} or sm:N:UNIT, as in sm:5:fp32."
+        )
+    return text
 
 
 def _size(text: str) -> int:
@@ -126,5 +178,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], object]]] = {
     "util": ("utilization", _measure(1, 100, "%", 100)),
     "power": ("power", _measure(1, 5_000, "w|watts?")),
     "max_temp": ("max_temp", _measure(1, 150, "°?c")),
-    "inject_fault": ("inject_fault", parsers.choice(*INJECTABLE)),
+    "inject_fault": ("inject_fault", _fault),
+    "units": ("units", _units),
+    "seed": ("seed", _seed),
 }

@@ -7,7 +7,7 @@ from typing import Literal
 
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.report import Report
-from gisagent.model.report_results import Reason
+from gisagent.model.report_results import Reason, StressResult
 from gisagent.model.snapshot import Snapshot
 from gisagent.stress.load import Load
 from gisagent.stress.plan import LoadPlan
@@ -55,7 +55,7 @@ def run_stress(
     """Run the stress test. The ``watchers`` are called after each round of readings."""
     loads = [Load(gpu_run, plan) for gpu_run in session.gpu_runs]
     for load in loads:
-        load.start(session.python)
+        load.start(session.engines)
     waited = published = 0.0
     while any(gpu_run.running for gpu_run in session.gpu_runs):
         elapsed, snapshots = session.tick()
@@ -90,9 +90,9 @@ def _progress(loads: Sequence[Load], plan: LoadPlan, snapshot: Snapshot) -> Prog
 
 
 def _card_progress(load: Load) -> CardProgress:
-    rate = load.recent_rate if load.gpu_run.running else None
-    errors = load.errors if load.totals else None
-    return CardProgress(load.gpu_run.gpu, _state(load), load.totals.get("dtype"), rate, errors)
+    dtype, rate = load.speed
+    shown = rate if _state(load) == "loading" else None
+    return CardProgress(load.gpu_run.gpu, _state(load), dtype, shown, load.errors)
 
 
 def _state(load: Load) -> State:
@@ -124,17 +124,26 @@ def _result_for_daemon(report: Report) -> dict[str, dict[str, object]]:
         gpu.uuid: {
             "result": gpu.verdict.result,
             "reasons": sorted({reason.code for reason in gpu.verdict.reasons}),
-            "dtype": gpu.stress and gpu.stress.dtype,
-            "flops_per_second": gpu.stress and gpu.stress.flops_per_second,
-            "wrong_results": gpu.stress and gpu.stress.wrong_results,
-            "seconds": gpu.stress and gpu.stress.load_seconds,
-            "memory_tested_bytes": gpu.stress and gpu.stress.memory_tested_bytes,
-            "target_utilization_ratio": gpu.stress and gpu.stress.target_utilization_ratio,
-            "target_power_watts": gpu.stress and gpu.stress.target_power_watts,
+            **(_figures_for_daemon(gpu.stress) if gpu.stress else {}),
         }
         for gpu in report.gpus
         # A card that was never loaded keeps the verdict of its last real test.
         if gpu.uuid and gpu.verdict and not _only_skipped(gpu.verdict.reasons)
+    }
+
+
+def _figures_for_daemon(stress: StressResult) -> dict[str, object]:
+    dtype, rate = stress.speed()
+    return {
+        "dtype": dtype,
+        "flops_per_second": rate,
+        "wrong_results": stress.wrong_results,
+        "seconds": stress.load_seconds,
+        "memory_tested_bytes": stress.memory_tested_bytes,
+        "target_utilization_ratio": stress.target_utilization_ratio,
+        "target_power_watts": stress.target_power_watts,
+        "units": [each.unit for each in stress.units if each.checks],
+        "pulsed": stress.pulsed,
     }
 
 

@@ -28,8 +28,9 @@ from gisagent.node import control
 from gisagent.node.node import Node
 from gisagent.settings import Settings
 from gisagent.stress import targets, verdict
+from gisagent.stress.engines import choose_engines
 from gisagent.stress.gpu_run import LONGEST_ROUND_SECONDS, GpuRun
-from gisagent.stress.process import find_python
+from gisagent.stress.plan import LoadPlan
 from gisagent.util.errors import GisagentError, UsageError
 from gisagent.util.text import quoted
 
@@ -63,8 +64,10 @@ def plan_run(
 
 class Session:
     def __init__(
-        self, plan: Plan, warn: Callable[[str], None], time_limit: float | None = None
+        self, plan: Plan, warn: Callable[[str], None], load: LoadPlan | None = None
     ) -> None:
+        """``load`` is None for a benchmark."""
+        self._load, time_limit = load or LoadPlan(), load.duration if load else None
         fast = replace(plan.settings, interval=min(plan.settings.interval, READING_SECONDS))
         self._plan = replace(plan, settings=fast, root_pid=os.getpid(), time_limit=time_limit)
         self._warn = warn
@@ -169,7 +172,7 @@ class Session:
         node.require_named_engine()
         named = bool(plan.selector)
         selected = choose(node, plan.selector)
-        self.python = find_python(self.settings)
+        self.engines = choose_engines(self.settings, self._load, node.simulation)
         require_driver(gpu_map)
         gpus = targets.loadable(selected if named else targets.all_ours(gpu_map, selected))
         if not gpus:
@@ -179,7 +182,7 @@ class Session:
         uuids = [gpu.uuid for gpu in gpus if gpu.uuid]
         self.first = node.snapshot(uuids, everything=True, wait=FIRST_ROUND_SECONDS)
         for target in targets.choose(gpus, self.first, node.machine, named):
-            gpu_run = GpuRun(target, node.simulation)
+            gpu_run = GpuRun(target)
             gpu_run.observe(self.first)
             self.gpu_runs.append(gpu_run)
             for reason in (target.skipped or Verdict("pass")).reasons + target.warnings:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from gisagent.insight.outliers import is_crowded, layouts, slow_ones
 from gisagent.model.gpu_map import Gpu
@@ -10,11 +9,11 @@ from gisagent.model.report import GpuReport, Report
 from gisagent.model.report_results import BenchResult, Reason, StressResult, Verdict
 from gisagent.records.counts import XIDS
 from gisagent.settings import Settings
-from gisagent.util.words import duration, plural
+from gisagent.util.words import duration
 
 # A full load that draws less than this share of the limit has not tested the power supply.
 LOW_POWER_RATIO = 0.5
-_WRONG = "Take the card out of service. Undo any overclock and run again; else replace it."
+WRONG_STEP = "Take the card out of service. Undo any overclock and run again; else replace it."
 
 
 @dataclass(frozen=True)
@@ -30,21 +29,7 @@ class Outcome:
 
 
 def wrong_result(message: str) -> Verdict:
-    return Verdict("fail", (Reason("wrong_result", message, _WRONG),))
-
-
-def check_work(totals: dict[str, Any]) -> Verdict:
-    """The verdict on a load worker's last totals."""
-    reasons = []
-    if totals.get("unproven"):
-        reasons.append(Reason("wrong_reference", totals["unproven"], _WRONG))
-    if wrong := totals.get("wrong_products"):
-        reasons += wrong_result(f"{wrong:,} of its products differed from the reference").reasons
-    if words := totals.get("wrong_words"):
-        first = totals["first_wrong_word"]
-        message = f"{plural(words, 'word')} of memory read wrong, the first at {first}"
-        reasons.append(Reason("memory_error", message, _WRONG))
-    return Verdict("fail" if reasons else "pass", tuple(reasons))
+    return Verdict("fail", (Reason("wrong_result", message, WRONG_STEP),))
 
 
 def judge(report: Report, outcomes: Sequence[Outcome], settings: Settings) -> Report:
@@ -99,22 +84,24 @@ def _unheard(gpu: GpuReport) -> Iterator[Verdict]:
 def _low_power(gpu: GpuReport, stress: StressResult | None) -> Iterator[Verdict]:
     if stress is None or stress.load_power_watts is None or not gpu.power_limit_watts:
         return
-    held = stress.target_power_watts or stress.target_utilization_ratio
+    held = stress.target_power_watts or stress.target_utilization_ratio or stress.pulsed
     ratio = stress.load_power_watts / gpu.power_limit_watts
     if ratio < LOW_POWER_RATIO and not held and not gpu.parent_uuid:
         message = (
             f"the load drew {stress.load_power_watts:.0f} W, "
             f"{ratio:.0%} of the {gpu.power_limit_watts:.0f} W limit"
         )
-        step = "Power and cooling were hardly tested. Leave out --size, or try another --dtype."
+        step = "Power and cooling were hardly tested. Leave out --units, --size and --dtype."
         yield Verdict("pass", (), (Reason("low_power", message, step),))
 
 
 def _speeds(outcome: Outcome) -> Iterator[tuple[str, tuple[object, ...], float]]:
     """(what was measured, what else must agree for a comparison, the rate)"""
     # At a given power, healthy chips differ in speed by more than the margin.
-    if (stress := outcome.stress) and stress.flops_per_second and not stress.target_power_watts:
-        yield str(stress.dtype), stress.shape, stress.flops_per_second
+    if (stress := outcome.stress) and not stress.target_power_watts and not stress.pulsed:
+        dtype, flops = stress.speed()
+        if dtype and flops:
+            yield dtype, stress.shape, flops
     if bench := outcome.bench:
         for dtype, rate in bench.flops_per_second.items():
             yield dtype, (), rate.value

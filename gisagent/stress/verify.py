@@ -7,20 +7,32 @@ sequence of random allocation sizes.
 import random
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from gisagent.model.gpu_map import Gpu, sick_cards
 from gisagent.model.snapshot import Snapshot
 from gisagent.node.node import Node
 from gisagent.stress import causes
-from gisagent.stress.process import START_SECONDS, Message, Worker, find_python
+from gisagent.stress.engines import find_python
+from gisagent.stress.process import START_SECONDS, Worker
+from gisagent.stress.worker.protocol import (
+    Exited,
+    Failed,
+    Hold,
+    Ready,
+    Refused,
+    Reply,
+    SimulatedCard,
+    WorkerPlan,
+)
 from gisagent.util.errors import UnavailableError
 
 MIB = 2**20
 # From 10 MiB up, torch asks the driver for just the multiple of 2 MiB that is needed.
 SIZES = range(10 * MIB, 66 * MIB, 2 * MIB)
 MATCHES_NEEDED = 3
+_PLAN = WorkerPlan("probe")
 
 # Identifies a memory reading: a whole GPU's (None) or one PID's. In a container the driver's PIDs
 # differ from ours, so every process is a candidate.
@@ -48,7 +60,7 @@ def verify(node: Node) -> dict[str, Verification]:
     probe = _SimulatedProbe(node, python) if simulation else _Probe(node, python)
     try:
         ready = probe.reply()
-        said: list[str | None] = ready["uuids"]
+        said = list(ready.uuids) if isinstance(ready, Ready) else []
         if len(said) > len(numbered):
             reason = f"torch counts {len(said)} GPUs, and the map gives it {len(numbered)}"
             return {
@@ -62,23 +74,26 @@ def verify(node: Node) -> dict[str, Verification]:
 
 
 class _Probe:
-    def __init__(self, node: Node, python: str, **plan: object) -> None:
+    def __init__(self, node: Node, python: str, plan: WorkerPlan = _PLAN) -> None:
         self._node = node
-        self.worker = Worker(python, {"task": "probe", "simulated": False, **plan}, None)
+        self.worker = Worker(python, plan, None)
 
-    def reply(self) -> Message:
+    def reply(self) -> Reply:
         message = self.worker.receive(START_SECONDS)
-        if message and message["event"] not in ("error", "exited"):
+        if message is None:
+            ending = causes.never_started(START_SECONDS)
+        elif isinstance(message, Failed | Exited):
+            ending = causes.explain(message, False)
+        else:
             return message
-        ending = causes.explain(message, False) if message else causes.never_started(START_SECONDS)
         raise UnavailableError(f"{ending.reasons[0].message}\n{ending.reasons[0].next_step}")
 
     def hold(self, index: int, size: int) -> Mapping[Gauge, float]:
         """The memory in use while torch's device ``index`` holds ``size`` bytes."""
-        self.worker.order(device=index, bytes=size)
+        self.worker.order(Hold(index, size))
         reply = self.reply()
-        if reply["event"] == "refused":
-            raise MemoryError(reply["text"].partition("\n")[0])
+        if isinstance(reply, Refused):
+            raise MemoryError(reply.text.partition("\n")[0])
         self._held(index, size)
         return _gauges(self._node.snapshot(everything=True))
 
@@ -102,7 +117,9 @@ class _SimulatedProbe(_Probe):
         if "other-order" in faults:
             self._uuids.reverse()
         said = [None if "old-torch" in faults else _bare(uuid) for uuid in self._uuids]
-        super().__init__(node, python, simulated=True, uuids=said)
+        super().__init__(
+            node, python, replace(_PLAN, simulated=SimulatedCard(), simulated_uuids=tuple(said))
+        )
 
     def _held(self, index: int, size: int) -> None:
         self._simulation.set_load(self._uuids[index], self.worker.pid, 0.0, size)

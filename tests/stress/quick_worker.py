@@ -1,52 +1,40 @@
-"""Speaks as a sound worker does, without torch, for tests of what the parent makes of a node.
+"""The worker, with troubles that the simulator has no fault for.
 
 QUICK_WORKER_PEER is what becomes of the copy from the second GPU to the third.
 QUICK_WORKER_BAD_UPLOAD is the turn, from 1, in which the copy from the host is wrong.
-QUICK_WORKER_SUSPENDED is the seconds for which the job stood still under load.
+QUICK_WORKER_ERROR is the error that measuring the memory's speed raises.
 QUICK_WORKER_NO_MEMORY leaves no room for the memory test.
 """
 
 import itertools
-import json
 import os
 import runpy
 import sys
-import time
-from pathlib import Path
 
-entry, plan = Path(sys.argv[1]), json.loads(sys.argv[2])
-channel = runpy.run_path(str(entry.with_name("channel.py")))["open_to_parent"]()
+runpy.run_path(sys.argv[1])["load_package"]()
 
+from gisagent_worker import tasks  # noqa: E402
+from gisagent_worker.builtin.engine import BuiltinEngine  # noqa: E402
+from gisagent_worker.errors import WrongResultError  # noqa: E402
 
-def load():
-    totals = dict.fromkeys(("seconds", "products", "flops", "wrong_products", "wrong_words"), 0)
-    totals |= {"dtype": "fp32", "shape": [1, 1, 1], "product_seconds": 0.001, "unproven": None}
-    memory = 0 if "QUICK_WORKER_NO_MEMORY" in os.environ else 2**23
-    totals |= dict.fromkeys(("memory_bytes", "memory_moved_bytes"), memory)
-    channel.send("ready", **totals, memory_seconds=1, memory_passes=2)
-    order, began, products = channel.receive(), time.monotonic(), 0
-    began -= float(os.environ.get("QUICK_WORKER_SUSPENDED", 0))
-    while not order.get("stop") and not 0 < plan["duration"] <= totals["seconds"]:
-        order, products = channel.receive(0.1) or {}, products + 1
-        totals |= {"seconds": time.monotonic() - began, "products": products, "flops": products}
-        channel.send("progress", **totals)
-    channel.send("done")
+measure, uploads = BuiltinEngine.measure, itertools.count(1)
+bad_upload = int(os.environ.get("QUICK_WORKER_BAD_UPLOAD", 0))
 
 
-def bench():
-    channel.send("ready")
-    turns, bad_turn = itertools.count(1), int(os.environ.get("QUICK_WORKER_BAD_UPLOAD", 0))
-    while order := channel.receive():
+def troubled(engine, order):
+    trouble = None
+    if order.name == "host_to_device" and next(uploads) == bad_upload:
+        trouble = "a copy differs from its source"
+    elif (order.source, order.target) == (1, 2):
         trouble = os.environ.get("QUICK_WORKER_PEER")
-        if "keep_copying" in order:
-            channel.send("copying")
-        elif order["measure"] == "host_to_device" and next(turns) == bad_turn:
-            channel.send("wrong", text="a copy differs from its source")
-        elif trouble and (order.get("source"), order.get("target")) == (1, 2):
-            channel.send("wrong" if "differs" in trouble else "unmeasured", text=trouble)
-        else:
-            channel.send("measured", rates=[1], began=0, ended=0)
+    elif order.name == "memory":
+        trouble = os.environ.get("QUICK_WORKER_ERROR")
+    if trouble:
+        raise (WrongResultError if "differs" in trouble else RuntimeError)(trouble)
+    return measure(engine, order)
 
 
-{"load": load, "bench": bench}[plan["task"]]()
-channel.receive()
+BuiltinEngine.measure = troubled
+if "QUICK_WORKER_NO_MEMORY" in os.environ:
+    BuiltinEngine.free_bytes = lambda _: 0
+tasks.main(sys.argv[2])

@@ -24,6 +24,11 @@ from gisagent.util.errors import UsageError
         ({"util": "100"}, {}),
         ({"power": "300 W"}, {"power": 300}),
         ({"max_temp": "85°C"}, {"max_temp": 85}),
+        ({"units": " Tensor-BF16, fp32;fp32 sfu"}, {"units": ("fp32", "sfu", "tensor_bf16")}),
+        ({"units": "ALL"}, {}),
+        ({"seed": " 4294967295"}, {"seed": 2**32 - 1}),
+        ({"seed": "0"}, {"seed": 0}),
+        ({"inject_fault": "SM: 007 :Shared memory"}, {"inject_fault": "sm:7:shared_memory"}),
     ],
 )
 def test_options_are_read_as_people_type_them(typed, meant):
@@ -42,6 +47,16 @@ def test_options_are_read_as_people_type_them(typed, meant):
         ("--fp16 --dtype fp64", "contradicts"),
         ("--dtype fp8 --size 100", "multiple of 16"),
         ("--size 0", "--size"),
+        ("--units fp23", "Did you mean"),
+        ("--units ,", "l2_cache"),
+        ("--seed 4294967296", "--seed"),
+        ("--inject-fault sm:1", "sm:5:fp32"),
+        ("--inject-fault sm:1:fp64 --units fp32", "Add it to --units"),
+        ("--pulse --util 50", "--pulse"),
+        ("--engine builtin --fp16", "needs torch"),
+        ("--engine torch --units fp32", "needs the builtin engine"),
+        ("--engine torch --inject-fault sm:0:fp32", "needs the builtin engine"),
+        ("--engine cuda", "auto, builtin, torch"),
         ("--duration soon", "90s"),
         ("--python /nowhere/python", "--python"),
         ("--output /dev/null/x", "--output"),
@@ -55,7 +70,8 @@ def test_bad_usage_exits_2_and_says_what_would_do(node, words, said):
 
 
 @given(
-    st.sampled_from(["dtype", "size", "memory", "memory_time", "util", "power", "max_temp"]),
+    st.sampled_from(["dtype", "size", "memory", "memory_time", "util", "power", "max_temp"])
+    | st.sampled_from(["units", "seed", "inject_fault"]),
     st.text() | st.text("0123456789.,%gmibwc -e", max_size=12),
 )
 def test_any_text_gives_a_sane_plan_or_a_message(name, text):

@@ -101,12 +101,13 @@ def test_workers_die_with_their_parent_even_when_hung(simulate):
 
 
 @pytest.mark.case("S1")
-def test_wrong_results_fail_their_own_card_and_exit_1(simulate):
+@pytest.mark.parametrize("engine", ["auto", "builtin", "torch"])
+def test_wrong_results_fail_their_own_card_and_exit_1(simulate, engine):
     faults = {"nan": "wrong_result", "repeat": "wrong_reference", "memory": "memory_error"}
     node = simulate({"cards": [{"model": "h200"}] * 4})
     for card, fault in zip(node.cards, faults, strict=False):
         node.simulation.inject("worker_fault", card.uuid, fault=fault)
-    status, report, _ = stress(node)
+    status, report, _ = stress(node, "--engine", engine)
     assert status == 1
     assert [codes(gpu) for gpu in report["gpus"]] == [*({c} for c in faults.values()), set()]
     assert all(reason["next_step"] for reason in report["verdict"]["reasons"])
@@ -129,12 +130,14 @@ def test_cuda_that_cannot_start_is_inconclusive(simulate):
 
 @pytest.mark.case("S3")
 def test_a_fault_of_the_software_is_named_and_not_blamed_on_the_card(simulate):
-    node = simulate({"cards": [{"model": "h200"}] * 3})
-    for card, fault in zip(node.cards, ("no-kernel", "no-fabric", "killed"), strict=True):
+    node = simulate({"cards": [{"model": "h200"}] * 4})
+    faults = ("no-kernel", "no-fabric", "no-jit", "killed")
+    for card, fault in zip(node.cards, faults, strict=True):
         node.simulation.inject("worker_fault", card.uuid, fault=fault)
     status, report, _ = stress(node)
     assert status == 3
-    assert [*map(codes, report["gpus"])] == [{"no_kernel"}, {"fabric_manager"}, {"worker_died"}]
+    found = [{"no_kernel"}, {"fabric_manager"}, {"no_jit"}, {"worker_died"}]
+    assert [*map(codes, report["gpus"])] == found
 
 
 @pytest.mark.case("S4")
@@ -188,13 +191,21 @@ def test_a_daemon_that_refused_the_progress_still_gets_the_verdict(node, monkeyp
     assert (asked, len(warnings)) == (["stress_progress", "stress_result"], 1)
 
 
-def test_without_torch_it_exits_3_and_says_how_to_get_it(node, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
-    path = os.pathsep.join([str(tmp_path), *sys.path])
-    done = node.run("run-stress", env={"PYTHONPATH": path})
+@pytest.mark.parametrize("words", ["--engine torch", "--dtype bf16", "--fp16", "--size 64"])
+def test_without_torch_what_needs_it_exits_3_and_says_how_to_get_it(node, no_torch, words):
+    done = node.run("run-stress", *words.split())
     assert done.returncode == 3
     assert sys.executable in done.stderr
     assert re.search(r"pip install (--python \S+ )?torch`", done.stderr)
+
+
+def test_a_torch_that_does_not_start_leaves_the_builtin_engine_and_a_warning(simulate, tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('libcudnn.so.9 is missing')")
+    broken = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    status, report, _ = stress(simulate(ONE), env=broken)
+    assert (status, codes(report, "warnings")) == (0, {"no_products"})
+    assert "libcudnn" in report["verdict"]["warnings"][0]["message"]
+    assert report["gpus"][0]["stress"]["load_seconds"] >= 1
 
 
 def test_python_names_the_workers_interpreter(simulate, tmp_path):

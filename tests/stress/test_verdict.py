@@ -1,6 +1,7 @@
 """What a run makes of the readings."""
 
 import json
+import os
 import signal
 import time
 from dataclasses import replace
@@ -12,6 +13,7 @@ from gisagent.model.snapshot import Sample, Snapshot
 from gisagent.stress import causes
 from gisagent.stress.gpu_run import GpuRun
 from gisagent.stress.targets import Target
+from gisagent.stress.worker.protocol import Failed
 from tests.stress.support import ONE, THREE, TWO, by_uuid, codes, stress, under_load, workers_of
 from tests.support import eventually
 
@@ -128,8 +130,34 @@ def test_a_slice_is_compared_only_with_slices_of_cards_that_are_cut_alike(simula
     assert stress(node, "--uuid", ",".join([*alone, *both]))[0] == 0
 
 
-def test_time_for_which_the_job_was_suspended_does_not_count_as_load(simulate):
-    status, report, _ = stress(simulate(ONE), duration="1h", env={"QUICK_WORKER_SUSPENDED": "3600"})
+@pytest.mark.parametrize("whole_job", [False, True])
+def test_time_for_which_a_run_was_suspended_does_not_count_as_load(simulate, whole_job):
+    node = simulate(ONE)
+    with under_load(node, duration="4") as run:
+        began, stopped = (
+            time.monotonic(),
+            workers_of(run.process.pid) + [run.process.pid] * whole_job,
+        )
+        for pid in stopped:
+            os.kill(pid, signal.SIGSTOP)
+        node.simulation.inject("reading", name="power_watts", value=80)
+        time.sleep(5)
+        node.simulation.clear_fault("reading")
+        for pid in stopped:
+            os.kill(pid, signal.SIGCONT)
+        status, report = run.finish()
+    result = report["gpus"][0]["stress"]
+    assert (status, report["verdict"]["warnings"]) == (0, [])
+    assert time.monotonic() - began > 5 + 3
+    assert 4 <= result["load_seconds"] < 5
+    assert result["load_power_watts"] > 690
+
+
+def test_a_worker_that_stays_suspended_is_not_taken_for_a_hung_card(simulate):
+    with under_load(simulate(ONE)) as run:
+        os.kill(*workers_of(run.process.pid), signal.SIGSTOP)
+        run.process.send_signal(signal.SIGINT)
+        status, report = run.finish()
     assert (status, codes(report)) == (3, {"interrupted"})
 
 
@@ -142,7 +170,7 @@ def test_a_memory_test_that_found_no_room_is_not_passed_over(simulate):
 def loaded():
     """A gpu_run under load, and a way to show it a round: whether it runs on after that."""
     card = Gpu("GPU-0", None, None)
-    gpu_run = GpuRun(Target(card), None)
+    gpu_run = GpuRun(Target(card))
     gpu_run.running = gpu_run.ready = True
 
     def running_after(seconds, state, **values):
@@ -234,7 +262,7 @@ def test_a_fault_that_only_the_closing_reading_shows_fails_the_card(
 @pytest.mark.case("S3")
 def test_a_cublas_that_never_worked_is_not_blamed_on_the_card():
     text = "RuntimeError: CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx`"
-    error = {"event": "error", "stage": "run", "text": text}
+    error = Failed("run", text)
     results = [causes.explain(error, started).result for started in (False, True)]
     assert results == ["inconclusive", "fail"]
 
@@ -247,7 +275,7 @@ def test_a_cublas_that_never_worked_is_not_blamed_on_the_card():
     ],
 )
 def test_a_type_that_this_torch_cannot_multiply_is_not_taken_for_a_broken_cuda(text):
-    ending = causes.explain({"event": "error", "stage": "run", "text": text}, started=False)
+    ending = causes.explain(Failed("run", text), started=False)
     assert (ending.result, ending.reasons[0].code) == ("inconclusive", "unsupported")
 
 

@@ -1,38 +1,48 @@
-"""The checks themselves, in this process, so that a thousand faults take seconds."""
+"""The torch engine's checks, in this process, so that a thousand faults take seconds."""
 
 import itertools
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from gisagent.stress.plan import DTYPES, INJECTABLE
-from gisagent.stress.verdict import check_work
-from gisagent.stress.worker import bench, faults, formats, memory
-from gisagent.stress.worker.device import Device, as_bits
+from gisagent.stress.totals import check_work
+from gisagent.stress.worker.errors import UnsupportedError, WrongResultError
 from gisagent.stress.worker.load import Load
-from gisagent.stress.worker.products import Products
+from gisagent.stress.worker.protocol import SimulatedCard, WorkerPlan
+from gisagent.stress.worker.pytorch import copies, formats, memory
+from gisagent.stress.worker.pytorch.device import Device, as_bits
+from gisagent.stress.worker.pytorch.products import Products
 
 pytestmark = pytest.mark.torch
 
 CPU = Device(simulated=True)
+PLAN = WorkerPlan("load", builtin=False, torch="required", simulated=SimulatedCard())
 
 
-def verdict_of(seed, dtype, fault=None, size=None, simulated=True):
-    plan = {"simulated": simulated, "seed": seed, "dtype": dtype, "size": size}
+def verdict_of(seed, dtype, fault=None, size=None, plan=PLAN):
+    at_start = fault if fault == "repeat" else None
     load = Load(
-        {**plan, "memory": {"size": 3 << 16}, "fault": fault if fault == "repeat" else None}
+        replace(plan, seed=seed, dtype=dtype, size=size, memory_size=3 << 16, fault=at_start)
     )
     load.fault.arm(fault)
     load.cycle(0.5)
     load.finish()
-    return check_work(load.totals())
+    return check_work(load.totals("done"))
+
+
+def memory_tested(**options):
+    load = Load(replace(PLAN, **options))
+    load.finish()
+    return load.totals("done").memory.size
 
 
 def products(dtype, fault=None):
-    row = formats.FORMATS[dtype]
-    return Products(CPU, row, formats.Shape(64, 128, 64), fault or faults.Fault(None, 0))
+    tamper = fault.tamper if fault else lambda _: None
+    return Products(CPU, formats.FORMATS[dtype], formats.Shape(64, 128, 64), tamper)
 
 
 @pytest.mark.case("S1")
@@ -51,9 +61,7 @@ def test_a_thousand_injected_faults_each_fail_the_run():
 
 
 def test_workers_that_share_one_memory_each_test_their_part():
-    alone, half = (Load({"simulated": True, "seed": 0, "sharers": n}) for n in (1, 2))
-    ratio = half.description["memory_bytes"] / alone.description["memory_bytes"]
-    assert ratio == pytest.approx(0.5, abs=0.01)
+    assert memory_tested(sharers=2) / memory_tested() == pytest.approx(0.5, abs=0.01)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -108,7 +116,7 @@ def test_two_addresses_that_reach_one_cell_are_caught():
     test.blocks[1].words[0, 0] = test.blocks[0].words[0, 0]
     test.sweep()
     assert test.wrong_words == 1
-    assert test.first_fault.startswith("offset 0x200000,")
+    assert test.faults[0].offset == 0x200000
 
 
 @pytest.mark.parametrize("stuck_at", [0, 1])
@@ -132,12 +140,9 @@ def test_a_stuck_memory_bit_is_caught_by_a_pattern_or_its_inverse(monkeypatch, s
 
 @pytest.mark.case("T8")
 def test_memory_that_may_be_the_hosts_is_taken_with_care():
-    def taken(**plan):
-        return Load({"simulated": True, "seed": 0, **plan}).description["memory_bytes"]
-
     free = CPU.free_bytes()
-    assert taken() == pytest.approx(0.9 * free, rel=0.02)
-    assert taken(memory_unknown=True) == 0.25 * free
+    assert memory_tested() == pytest.approx(0.9 * free, rel=0.02)
+    assert memory_tested(memory_unknown=True) == 0.25 * free
 
 
 @pytest.mark.parametrize(
@@ -157,7 +162,7 @@ def test_the_default_type_is_one_that_the_card_is_strong_in(name, capability, dt
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_products_leave_a_small_cards_memory_to_the_memory_test(dtype):
-    card = SimpleNamespace(simulated=False, processors=28, free_bytes=lambda: 2**31)
+    card = SimpleNamespace(simulated=False, processors=28, sharers=1, free_bytes=lambda: 2**31)
     row = formats.FORMATS[dtype]
     assert formats.operand_bytes(row, formats.choose_shape(row, card, None)) <= 2**31 / 12
 
@@ -165,7 +170,7 @@ def test_the_products_leave_a_small_cards_memory_to_the_memory_test(dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [None, *INJECTABLE])
 def test_the_checks_tell_sound_from_faulty_on_a_real_gpu(kind):
-    verdict = verdict_of(1, "fp16", kind, size=1000, simulated=False)
+    verdict = verdict_of(1, "fp16", kind, size=1000, plan=replace(PLAN, simulated=None))
     assert verdict.result == ("fail" if kind else "pass")
 
 
@@ -177,18 +182,59 @@ def test_the_memory_tests_speed_leaves_out_the_pass_that_loads_its_kernels():
     assert test.moved_bytes == memory.TRANSFERS_PER_VISIT * test.size
 
 
-@pytest.mark.parametrize("name", ["host_to_device", "device_to_host"])
+@pytest.mark.parametrize("to_device", [True, False])
 @pytest.mark.parametrize("leg", [0, 1])
-def test_one_bad_copy_among_a_host_links_round_trips_is_caught(monkeypatch, name, leg):
-    assert max(bench._copy(CPU, name, CPU, 0.05)["rates"]) > 0
+def test_one_bad_copy_among_a_host_links_round_trips_is_caught(monkeypatch, to_device, leg):
+    assert max(copies.over_host_link(CPU, 1 << 20, to_device, 0.05).rates) > 0
     timed_each, errors = CPU.timed_each, [1]
 
-    def spoil_once(copies):
+    def spoil_once(works):
         def spoilt():
-            copies[leg]()[7] ^= errors.pop() if errors else 0
+            works[leg]()[7] ^= errors.pop() if errors else 0
 
-        return timed_each([*copies[:leg], spoilt, *copies[leg + 1 :]])
+        return timed_each([*works[:leg], spoilt, *works[leg + 1 :]])
 
     monkeypatch.setattr(CPU, "timed_each", spoil_once)
-    with pytest.raises(bench.WrongResultError):
-        bench._copy(CPU, name, CPU, 0.05)
+    with pytest.raises(WrongResultError):
+        copies.over_host_link(CPU, 1 << 20, to_device, 0.05)
+
+
+@pytest.mark.parametrize("version", ["1.8.0", "2.1.2+cu121", "2.4.1"])
+def test_fp8_on_a_torch_before_2_5_says_which_torch_it_needs(monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", version)
+    with pytest.raises(UnsupportedError, match=r"fp8 needs torch 2\.5 or later"):
+        formats.supported("fp8", CPU)
+    monkeypatch.setattr(torch, "__version__", "2.10.0a0+git1234")
+    assert formats.supported("fp8", CPU).name == "fp8"
+
+
+@pytest.mark.parametrize(("duration", "import_seconds"), [(60, 3), (60, 90), (5, 3), (0.2, 0)])
+def test_the_unit_test_keeps_a_third_of_the_time_and_torch_gets_the_rest(duration, import_seconds):
+    now, turns = [0.0], []
+    load = Load(replace(PLAN, builtin=True, duration=duration), lambda: now[0])
+
+    def instead_of(test, name):
+        def work(seconds):
+            turns.append((load.seconds, name))
+            now[0] += max(seconds, 0.01)
+            return max(seconds, 0.01)
+
+        test.work = work
+
+    instead_of(load._units, "units")
+    load._engines._import.done = lambda: now[0] >= import_seconds
+    while not load.over:
+        if load.needs_products:
+            now[0] = max(now[0], import_seconds)
+            load.start_products()
+            instead_of(load._products, "products")
+        else:
+            load.cycle(1)
+    totals = load.totals("done")
+    assert turns[0] == (0, "units")
+    assert totals.seconds == pytest.approx(duration, abs=0.21)
+    share = totals.products.seconds / totals.seconds
+    assert 0.05 < share < 0.7
+    assert import_seconds > duration or share > 0.6
+    starts = [when for when, name in turns if name == "units"] + [totals.seconds]
+    assert max(later - earlier for earlier, later in itertools.pairwise(starts)) < 9

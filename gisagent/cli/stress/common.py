@@ -18,6 +18,7 @@ SETTINGS = (
     *CACHE,
     "interval",
     "dcgm_group",
+    "engine",
     "python",
     "outlier_percent",
     "fail_on_thermal_slowdown",
@@ -34,7 +35,7 @@ JobId = Annotated[
     str | None, text_option("--id", "ID", "The run's ID (default: the Slurm job's, or a new one).")
 ]
 Size = Annotated[
-    str | None, text_option("--size", "N", "Multiply N x N matrices (default: fitted to the card).")
+    str | None, text_option("--size", "N", "Have torch multiply N x N matrices (default: fitted).")
 ]
 Fp16 = Annotated[bool, typer.Option("--fp16", help="The same as --dtype fp16.")]
 

@@ -14,7 +14,6 @@ from gisagent.model.report import Report
 from gisagent.model.report_results import BenchResult, Rate
 from gisagent.node.node import Node
 from gisagent.stress import bench
-from gisagent.stress.plan import DTYPES
 from gisagent.stress.session import Session
 from gisagent.stress.targets import label, place
 from gisagent.stress.verify import Verification
@@ -89,7 +88,8 @@ def _benchmark_text(
     def figure(rate: Rate | None, unit: float) -> str:
         return "-" if rate is None else f"{rate.value / unit:.1f}"
 
-    rows = [["GPU", "score", *DTYPES, "memory", "to GPU", "to host"]]
+    dtypes = dict.fromkeys(dtype for each in results.values() for dtype in each.flops_per_second)
+    rows = [["GPU", "score", *dtypes, "memory", "to GPU", "to host"]]
     for gpu in gpu_map.devices():
         if result := results.get(uuid := gpu.uuid or ""):
             copies = (
@@ -101,7 +101,7 @@ def _benchmark_text(
                 [
                     place(gpu),
                     f"{scores[uuid]:.0f}" if uuid in scores else "-",
-                    *(figure(result.flops_per_second.get(dtype), 1e12) for dtype in DTYPES),
+                    *(figure(result.flops_per_second.get(dtype), 1e12) for dtype in dtypes),
                     *(figure(rate, 1e9) for rate in copies),
                 ]
             )

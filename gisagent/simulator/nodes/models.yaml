@@ -22,6 +22,8 @@ common:
 models:
   h200:
     name: NVIDIA H200
+    compute_capability: 9.0
+    sms: 132
     part_number: 692-2G520-0282-001
     vbios: 96.00.A5.00.1A
     sxm: true
@@ -52,6 +54,8 @@ models:
       pcie_link_max_generation: 5
   h100:
     name: NVIDIA H100 80GB HBM3
+    compute_capability: 9.0
+    sms: 132
     part_number: 692-2G520-0200-000
     vbios: 96.00.DA.00.0C
     sxm: true
@@ -96,6 +100,8 @@ models:
       pcie_link_max_generation: 5
   b200:
     name: NVIDIA B200
+    compute_capability: 10.0
+    sms: 148
     part_number: 692-2G525-0220-000
     vbios: 97.00.9A.00.0F
     sxm: true
@@ -160,6 +166,8 @@ models:
       symbol_nvlink_bit_error_ratio: 0
   v100:
     name: Tesla V100-SXM2-32GB
+    compute_capability: 7.0
+    sms: 80
     part_number: 900-2G503-0010-000
     vbios: 88.00.80.00.01
     readings:
@@ -194,6 +202,8 @@ models:
       recovery_nvlink_errors: 0
   rtx4090:
     name: NVIDIA GeForce RTX 4090
+    compute_capability: 8.9
+    sms: 128
     vbios: 95.02.3C.00.40
     readings:
       power_watts: 21.4
@@ -212,6 +222,8 @@ models:
       pcie_link_max_generation: 4
   rtx3090:
     name: NVIDIA GeForce RTX 3090
+    compute_capability: 8.6
+    sms: 82
     readings:
       power_watts: 28.2
       power_limit_watts: 350
@@ -230,6 +242,8 @@ models:
   # Pascal has no energy counter.
   gtx1080ti:
     name: NVIDIA GeForce GTX 1080 Ti
+    compute_capability: 6.1
+    sms: 28
     readings:
       power_watts: 12.6
       power_limit_watts: 250

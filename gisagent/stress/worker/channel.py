@@ -9,20 +9,23 @@ import queue
 import signal
 import sys
 import threading
-from typing import Any, Callable
+from typing import Callable, get_args
+
+from .protocol import Order, Reply, to_line
 
 PR_SET_PDEATHSIG = 1
+_ORDERS = {kind.__name__: kind for kind in get_args(Order)}
 
 
 class Channel:
     def __init__(self, write: Callable[[str], object]) -> None:
         self._write = write
-        self.orders: queue.Queue[dict[str, Any]] = queue.Queue()
+        self.orders: queue.Queue[Order] = queue.Queue()
 
-    def send(self, event: str, **values: Any) -> None:
-        self._write(json.dumps({"event": event, **values}) + "\n")
+    def send(self, reply: Reply) -> None:
+        self._write(to_line(reply))
 
-    def receive(self, timeout: float | None = None) -> dict[str, Any] | None:
+    def receive(self, timeout: float | None = None) -> Order | None:
         try:
             return self.orders.get(timeout=timeout)
         except queue.Empty:
@@ -45,7 +48,8 @@ def open_to_parent() -> Channel:
     def listen() -> None:
         try:
             for line in sys.stdin:
-                channel.orders.put(json.loads(line))
+                values = json.loads(line)
+                channel.orders.put(_ORDERS[values.pop("message")](**values))
         finally:
             os._exit(0)
 

@@ -1,22 +1,18 @@
-"""The stress task: verified matrix products and a memory test, at the parent's duty cycle.
-
-Orders: `{"duty": 0..1}`, repeated as a heartbeat, `{"fault": KIND}`, `{"stop": true}`.
-Replies: `ready`, then `progress` several times a second, then `done`.
-"""
+"""The stress task: the unit test, torch's products and the memory test, taking turns."""
 
 from __future__ import annotations
 
+import math
 import time
-from typing import Any
+from typing import Callable
 
-import torch
-
-from . import formats
+from . import pulse
 from .channel import Channel
-from .device import MIB, Device
-from .faults import Fault
-from .memory import MemoryTest
-from .products import Products
+from .engines import ComputeTest, Engine, Engines, MemoryTest, ProductTest
+from .errors import UnsupportedError
+from .protocol import Duty, Inject, LoadState, Totals, WorkerPlan
+from .sampling import MIB
+from .stopwatch import Stopwatch
 
 BURST_SECONDS = 0.2  # At full load the device waits for the host once in this time.
 # The power sensor takes short samples. Pauses must be shorter still, or each sample sees either
@@ -27,120 +23,174 @@ PROGRESS_SECONDS = 0.15
 PROOF_SECONDS = 300.0  # How often to renew the operands and repeat the known-answer test.
 # Pause if the parent is silent this long (Ctrl-Z): nothing is monitoring the temperature.
 UNWATCHED_SECONDS = 10.0
+# Each round begins with the unit test, so every unit runs in any 20 s.
+ROUND_SECONDS, UNITS_SHARE = 12.0, 1 / 3
+# If torch is late, the unit test stops this long before the end and waits for it.
+LEAST_PRODUCT_SECONDS = 5.0
+# Allocating leaves the card idle, so it waits until the card has reached its power.
+MEMORY_DELAY_SECONDS = 2.0
 DEFAULT_MEMORY_SHARE = 0.9
 SHARED_MEMORY_SHARE = 0.25  # Where the card's memory is the host's, 90% would starve the host.
 
 
 class Load:
-    def __init__(self, plan: dict[str, Any]) -> None:
-        self.fault = Fault(plan.get("fault"), plan["seed"])
-        self._device = device = Device(plan["simulated"], sharers=plan.get("sharers", 1))
-        torch.manual_seed(plan["seed"])
-        row = formats.supported(plan.get("dtype") or formats.hardest(device), device)
-        free = device.free_bytes()
-        shape = formats.choose_shape(row, device, plan.get("size"), plan.get("paced", False))
-        self._products = Products(device, row, shape, self.fault)
-        self._unproven = self._products.prove()
-        self._product_seconds = device.timed(lambda: self._products.run(2)) / 2
-        self._memory = MemoryTest(device, _memory_to_test(plan, device, free), plan["seed"])
-        self._memory.sweep()  # A pattern and its inverse, however short the run.
-        self._memory.sweep()
+    def __init__(self, plan: WorkerPlan, clock: Callable[[], float] = time.monotonic) -> None:
+        self._plan, self._clock = plan, clock
+        self._duration = plan.duration or math.inf
+        self._engines = engines = Engines(plan)
+        self.fault = engines.fault
+        self._units = engines.builtin.unit_test() if engines.builtin else None
+        self._products: ProductTest | None = None
+        self._memory: MemoryTest | None = None
+        self.seconds = self._product_seconds = 0.0
+        self._memory_debt = self._idle_debt = self._proven_at = 0.0
+        if not engines.builtin:
+            engines.start_torch()
+        self._memory_wanted = _memory_to_test(plan, engines.main)
+        if not engines.builtin:
+            self.start_products()
 
-        self._memory_time: float = plan.get("memory_time", 0.0) if self._memory.blocks else 0.0
-        self._memory_debt = self._idle_debt = self._proven_at = self.seconds = 0.0
-        self._products_before = self._products.done
-        self.description = {
-            "dtype": row.name,
-            "shape": list(shape),
-            "memory_bytes": self._memory.size,
-            "product_seconds": self._product_seconds,
-        }
+    @property
+    def over(self) -> bool:
+        """However short the run, the products get their turn."""
+        owed = self._engines.torch_pending or (self._products and not self._product_seconds)
+        return self.seconds >= self._duration and not owed
 
-    def totals(self) -> dict[str, Any]:
-        products = self._products.done - self._products_before
-        return {
-            "seconds": self.seconds,
-            "products": products,
-            "flops": products * self._products.shape.flops,
-            "wrong_products": self._products.wrong(),
-            "unproven": self._unproven,
-            "memory_passes": self._memory.passes,
-            "memory_moved_bytes": self._memory.moved_bytes,
-            "memory_seconds": self._memory.seconds,
-            "wrong_words": self._memory.wrong_words,
-            "first_wrong_word": self._memory.first_fault,
-        }
+    @property
+    def needs_products(self) -> bool:
+        """True if torch is there to be started, or if the load cannot go on without it."""
+        kept = min(LEAST_PRODUCT_SECONDS, self._duration * (1 - UNITS_SHARE))
+        stuck = self._engines.torch_pending and self.seconds >= self._duration - kept
+        return stuck or self._engines.torch_imported
+
+    def start_products(self) -> None:
+        self._engines.start_torch()
+        if self._engines.torch:
+            self._products = self._engines.torch.product_test()
+
+    def totals(self, state: LoadState) -> Totals:
+        return Totals(
+            self.seconds,
+            max(test.step_seconds for test in self._compute_tests()),
+            state,
+            self._units.totals() if self._units else None,
+            self._products.totals(self._product_seconds) if self._products else None,
+            self._memory.totals() if self._memory else None,
+            self._engines.torch_failure,
+        )
 
     def cycle(self, duty: float) -> None:
         """Do one burst of work, then pause so that work takes the fraction `duty` of the time."""
-        began = time.monotonic()
-        self.fault.strike(block.words for block in self._memory.blocks)
-        burst = min(BURST_SECONDS, REST_SECONDS * duty / max(1 - duty, 1e-9))
-        count = max(1, round(burst * (1 - self._memory_time) / self._product_seconds))
-        spent = self._device.timed(lambda: self._products.run(count))
-        self._product_seconds = max(spent / count, 1e-6)
+        if not self._engines.torch_pending and self.seconds >= MEMORY_DELAY_SECONDS:
+            self._start_memory_test()
+        began, (test, turn_left) = self._clock(), self._turn()
+        self.fault.strike()
+        on, phase_left = pulse.phase(time.monotonic()) if self._plan.pulse else (True, math.inf)
+        if on:
+            burst = min(BURST_SECONDS, REST_SECONDS * duty / max(1 - duty, 1e-9))
+            spent = self._work(test, min(burst, turn_left, phase_left))
+            # The card's own clock also counts the time for which this process was suspended.
+            self._rest(min(spent, self._clock() - began), duty, began)
+        else:
+            time.sleep(min(phase_left, BURST_SECONDS))
+        elapsed = self._clock() - began
+        self.seconds += elapsed
+        if on and test is self._products:
+            self._product_seconds += elapsed
 
-        self._memory_debt += spent * self._memory_time / (1 - self._memory_time)
-        while self._memory_debt > 0:
-            step = self._memory.step()
+    def finish(self) -> None:
+        """Check all memory, and repeat the known-answer tests while the card is hot."""
+        self.fault.strike()
+        self._prove()
+        if memory := self._start_memory_test():
+            memory.finish()
+
+    def _compute_tests(self) -> list[ComputeTest]:
+        return [test for test in (self._units, self._products) if test]
+
+    def _turn(self) -> tuple[ComputeTest, float]:
+        """The test whose turn it is, and the seconds that are left of that."""
+        tests, length = self._compute_tests(), min(ROUND_SECONDS, self._duration)
+        into, run_left = self.seconds % length, self._duration - self.seconds
+        if into < length * UNITS_SHARE and run_left > 0:
+            return tests[0], min(length * UNITS_SHARE - into, run_left)
+        return tests[-1], min(length - into, run_left)
+
+    def _work(self, test: ComputeTest, seconds: float) -> float:
+        memory = self._start_memory_test() if self._memory else None
+        share = self._plan.memory_time if memory else 0.0
+        began = self._clock()
+        spent = min(test.work(seconds * (1 - share)), self._clock() - began)
+        self._memory_debt += spent * share / (1 - share)
+        while memory and self._memory_debt > 0:
+            step = memory.step()
             self._memory_debt -= step
             spent += step
         if self.seconds - self._proven_at > PROOF_SECONDS:
-            self._prove_again()
+            self._prove()
+        return spent
 
+    def _rest(self, spent: float, duty: float, began: float) -> None:
         # Sleeps overshoot and the host adds delays, so carry the idle time owed to the next cycle.
         self._idle_debt += spent / duty
-        rest = self._idle_debt - (time.monotonic() - began)
+        rest = self._idle_debt - (self._clock() - began)
         if rest > 0 and duty < 1:
             time.sleep(min(rest, LONGEST_REST_SECONDS))
-        elapsed = time.monotonic() - began
-        self._idle_debt = min(max(self._idle_debt - elapsed, -0.02), LONGEST_REST_SECONDS)
-        self.seconds += elapsed
+        owed = self._idle_debt - (self._clock() - began)
+        self._idle_debt = min(max(owed, -0.02), LONGEST_REST_SECONDS)
 
-    def finish(self) -> None:
-        """Check all memory, and repeat the known-answer test while the card is hot."""
-        self._memory.sweep()
-        self._prove_again()
-
-    def _prove_again(self) -> None:
-        self._unproven = self._products.prove() or self._unproven
+    def _prove(self) -> None:
+        for test in self._compute_tests():
+            test.prove()
         self._proven_at = self.seconds
 
-
-def _memory_to_test(plan: dict[str, Any], device: Device, free: int) -> int:
-    asked = plan.get("memory", {})
-    wanted: int | None = asked.get("size")
-    if wanted is not None and wanted > free and not device.simulated:
-        raise formats.UnsupportedError(
-            f"--memory asks for {wanted // MIB} MiB, and {free // MIB} MiB are free"
-        )
-    if wanted is None:
-        share = asked.get("share")
-        if share is None:
-            careful = device.shares_host_memory or plan.get("memory_unknown")
-            share = SHARED_MEMORY_SHARE if careful else DEFAULT_MEMORY_SHARE
-        wanted = int(free * share)
-    return max(0, min(wanted, device.spare_bytes()))
+    def _start_memory_test(self) -> MemoryTest | None:
+        """It starts after the products, and takes what they leave. None if that is nothing."""
+        engines = self._engines
+        if self._memory is None:
+            needed = max(each.needed_bytes() for each in (engines.main, engines.torch) if each)
+            spare = engines.main.free_bytes() - needed * self._plan.sharers
+            self._memory = engines.main.memory_test(max(0, min(self._memory_wanted, spare)))
+        if self._memory.size and self.fault.take("memory"):
+            self._memory.corrupt(self.fault.draw())
+        return self._memory if self._memory.size else None
 
 
-def run(plan: dict[str, Any], channel: Channel) -> None:
-    load = Load(plan)
-    channel.send("ready", **load.description, **load.totals())
+def _memory_to_test(plan: WorkerPlan, engine: Engine) -> int:
+    free = engine.free_bytes() // plan.sharers
+    if plan.memory_size is not None:
+        if plan.memory_size > free:
+            raise UnsupportedError(
+                f"--memory asks for {plan.memory_size // MIB} MiB, and {free // MIB} MiB are free"
+            )
+        return plan.memory_size
+    careful = engine.shares_host_memory or plan.memory_unknown
+    default = SHARED_MEMORY_SHARE if careful else DEFAULT_MEMORY_SHARE
+    return int(free * (default if plan.memory_share is None else plan.memory_share))
+
+
+def run(plan: WorkerPlan, channel: Channel) -> None:
+    load = Load(plan, Stopwatch())
+    channel.send(load.totals("loading"))
     duty = heard = reported = 0.0
-    while not 0 < plan["duration"] <= load.seconds:
+    while not load.over:
         working = duty > 0 and time.monotonic() - heard < UNWATCHED_SECONDS
         order = channel.receive(0 if working else None)
-        if order is None:
+        if isinstance(order, Duty):
+            duty, heard = order.share, time.monotonic()
+        elif isinstance(order, Inject):
+            load.fault.arm(order.fault)
+        elif order:
+            break
+        elif load.needs_products:
+            channel.send(load.totals("waiting_for_torch"))
+            load.start_products()
+            channel.send(load.totals("loading"))
+        else:
             load.cycle(duty)
             if time.monotonic() - reported >= PROGRESS_SECONDS:
                 reported = time.monotonic()
-                channel.send("progress", **load.totals())
-        elif order.get("stop"):
-            break
-        elif "fault" in order:
-            load.fault.arm(order["fault"])
-        else:
-            duty, heard = order["duty"], time.monotonic()
-    channel.send("progress", **load.totals())
+                channel.send(load.totals("loading"))
+    channel.send(load.totals("finishing"))
     load.finish()
-    channel.send("done", **load.totals())
+    channel.send(load.totals("done"))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Sequence
+from typing import Callable, Sequence
 
 import torch
 
 from . import reference
 from .device import Device, as_bits, as_words
-from .faults import Fault
 from .formats import Format, Shape
 
 # Products alternate between two views of the left operand, this many rows apart. Their results
@@ -33,11 +32,11 @@ class Products:
         device: Device,
         row: Format,
         shape: Shape,
-        fault: Fault,
+        tamper: Callable[[torch.Tensor], None],
     ) -> None:
         self.shape = shape
         self.done = 0
-        self._device, self._format, self._fault = device, row, fault
+        self._device, self._format, self._tamper = device, row, tamper
         operand, result = getattr(torch, row.operand), getattr(torch, row.result)
 
         def empty(dtype: torch.dtype, *size: int) -> torch.Tensor:
@@ -106,7 +105,7 @@ class Products:
             )
         else:
             torch.mm(left, right, out=self._result)
-        self._fault.tamper(self._result)
+        self._tamper(self._result)
 
     def run(self, count: int) -> None:
         """Queues `count` products with their checks, and waits for none."""

@@ -8,15 +8,15 @@ from typing import Callable, Sequence
 
 import torch
 
-MIB = 1 << 20
-MARGIN_BYTES = 128 * MIB
+from ..sampling import MARGIN_BYTES, MIB
+
 SIMULATED_FREE_BYTES = 8 * MIB
 
 
 class Device:
     def __init__(self, simulated: bool, index: int = 0, sharers: int = 1) -> None:
         """`sharers` workers, this one among them, divide the device's free memory."""
-        self.simulated, self._sharers = simulated, sharers
+        self.simulated, self.sharers = simulated, sharers
         self.name = "CPU"
         self.capability = (9, 0)
         self.processors = 2
@@ -39,7 +39,7 @@ class Device:
 
     def free_bytes(self) -> int:
         if self.simulated:
-            return SIMULATED_FREE_BYTES // self._sharers
+            return SIMULATED_FREE_BYTES
         torch.cuda.empty_cache()
         # torch.cuda.mem_get_info came after torch 1.8.
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
@@ -47,15 +47,14 @@ class Device:
         status = driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
         if status:
             raise RuntimeError(f"cuMemGetInfo failed with CUDA error {status}")
-        return free.value // self._sharers
+        return free.value
 
-    def spare_bytes(self) -> int:
-        """Free memory, minus this process's peak temporary use and a margin."""
-        free = self.free_bytes()
+    def needed_bytes(self) -> int:
+        """This process's peak temporary use, and a margin."""
         if self.simulated:
-            return free
-        temporary = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
-        return int(free - temporary - MARGIN_BYTES)
+            return 0
+        torch.cuda.empty_cache()
+        return int(torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved() + MARGIN_BYTES)
 
     def timed(self, work: Callable[[], object]) -> float:
         """Seconds that the device spends on `work`, which has finished on return."""

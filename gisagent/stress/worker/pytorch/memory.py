@@ -10,7 +10,10 @@ import random
 
 import torch
 
-from .device import MIB, Device
+from ..protocol import MemoryTotals, WrongWord
+from ..sampling import MIB
+from .device import Device
+from .faults import flip_bit
 
 WORD = 8
 ROW_WORDS = 1 << 11
@@ -21,6 +24,7 @@ ALLOCATION_UNIT = 2 * MIB
 # A visit reads the pattern, writes and reads it with the column's part removed, and writes
 # the next one.
 TRANSFERS_PER_VISIT = 4
+LEAST_PASSES = 3
 
 
 class Block:
@@ -39,7 +43,7 @@ class MemoryTest:
         self.size = sum(block.size for block in self.blocks)
         self.visits = self.wrong_words = self.moved_bytes = 0
         self.seconds = 0.0
-        self.first_fault: str | None = None
+        self.faults: list[WrongWord] = []
         self._device, self._seed = device, seed
         self._columns = torch.arange(ROW_WORDS, device=device.where)
         for block in self.blocks:
@@ -53,6 +57,17 @@ class MemoryTest:
     def sweep(self) -> None:
         for _ in self.blocks:
             self.step()
+
+    def finish(self) -> None:
+        for _ in range(max(1, LEAST_PASSES - self.passes)):
+            self.sweep()
+
+    def corrupt(self, draw: random.Random) -> None:
+        flip_bit(draw.choice(self.blocks).words, draw)
+
+    def totals(self) -> MemoryTotals:
+        work = self.size, self.passes, self.moved_bytes, self.seconds
+        return MemoryTotals(*work, self.wrong_words, tuple(self.faults))
 
     def step(self) -> float:
         """Checks the next block and gives it its next pattern. Returns the seconds it took."""
@@ -94,12 +109,13 @@ class MemoryTest:
             count += int((block.words[some] != block.row_keys[some, None]).sum())
         # A word that read wrong once and right the next time is a fault all the same.
         self.wrong_words += max(count, 1)
-        if self.first_fault is None:
+        if not self.faults:
             row = int(rows[0])
             flipped = block.words[row] ^ block.row_keys[row]
             column = int((flipped != 0).int().argmax())
             offset = block.offset + row * ROW_BYTES + column * WORD
-            self.first_fault = f"offset {offset:#x}, bits {int(flipped[column]) % 2**64:#018x}"
+            expected = int(block.row_keys[row] ^ block.column_keys[column])
+            self.faults.append(WrongWord.of(offset, expected, expected ^ int(flipped[column])))
 
 
 def _row_range(words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

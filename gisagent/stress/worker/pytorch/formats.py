@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..errors import UnsupportedError
 from .device import Device
 
 
@@ -34,6 +35,10 @@ FORMATS = {
 }
 
 
+# torch has the type from 2.1, but until 2.5 its product takes other arguments.
+FP8_TORCH = (2, 5)
+
+
 class Shape(NamedTuple):
     rows: int
     depth: int
@@ -42,10 +47,6 @@ class Shape(NamedTuple):
     @property
     def flops(self) -> int:
         return 2 * self.rows * self.depth * self.columns
-
-
-class UnsupportedError(Exception):
-    """This card or this torch cannot do what was asked, through no fault of the card."""
 
 
 def hardest(device: Device) -> str:
@@ -68,8 +69,11 @@ def supported(name: str, device: Device) -> Format:
                 name, *row.capability, *device.capability
             )
         )
-    if not hasattr(torch, row.operand):
-        raise UnsupportedError(f"torch {torch.__version__} has no {name}")
+    version = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))
+    if name == "fp8" and version < FP8_TORCH:
+        raise UnsupportedError(
+            "fp8 needs torch {}.{} or later, and this is {}".format(*FP8_TORCH, torch.__version__)
+        )
     return row
 
 
@@ -95,7 +99,7 @@ def choose_shape(row: Format, device: Device, size: int | None, paced: bool = Fa
     shape = Shape(4096 if row.name == "tf32" else 64 * device.processors, row.depth, 4096)
     if paced:  # Products of about a millisecond allow many pauses within one reading.
         shape = Shape(shape.rows, row.depth // 8, 4096 if row.depth > 16384 else 1024)
-    budget = device.free_bytes() // 12
+    budget = device.free_bytes() // device.sharers // 12
     while operand_bytes(row, shape) > budget and shape.columns > 256:
         if shape.depth > shape.columns:
             shape = shape._replace(depth=shape.depth // 2)

@@ -1,0 +1,158 @@
+"""Runs every unit on every SM, in launches of a set length, and has the SMs vote on each."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from typing import Sequence
+
+from ..errors import UnsupportedError
+from ..faults import Fault
+from ..protocol import UnitTotals
+from .findings import Findings
+from .gpu import QUEUE_DEPTH, Gpu
+from .layout import EVERY_SM, GROUP_THREADS, GROUPS, THREADS, Injection, Launch
+from .schedule import Schedule, Turn
+from .units import UNITS, why_not
+from .vote import Vote, count_votes
+
+# Far below a display's watchdog, and short enough that the desktop still moves.
+LAUNCH_SECONDS, PACED_LAUNCH_SECONDS = 0.01, 0.001
+# A launch starts with one step, and grows by at most this factor until it is long enough.
+GROWTH, WARM_UP_LAPS = 64, 3
+MAX_STEPS = 1 << 24
+SIGN, NAN = 1 << 31, 0xFFFFFFFF
+INJECTION_TRIES = 20
+
+
+def dtype_of(unit: str) -> str:
+    """The name under which a unit's speed is reported. It is not comparable with torch's."""
+    return "builtin_" + unit
+
+
+class UnitTest:
+    def __init__(
+        self, gpu: Gpu, units: Sequence[str], seed: int, fault: Fault, paced: bool = False
+    ) -> None:
+        """With no `units`, it tests all. On return each has run on every SM."""
+        self._gpu, self._fault = gpu, fault
+        self.step_seconds = PACED_LAUNCH_SECONDS if paced else LAUNCH_SECONDS
+        reasons = {
+            name: why_not(unit, gpu.name, gpu.capability, gpu.cuda_version)
+            for name, unit in UNITS.items()
+            if name in units or not units
+        }
+        self._units = [name for name, reason in reasons.items() if not reason]
+        if not self._units:
+            raise UnsupportedError("; ".join(f"{name}: {why}" for name, why in reasons.items()))
+        self._schedule = Schedule(self._units)
+        self.findings = Findings(gpu.sms, reasons)
+        # By the unit under test and the unit: a unit's speed depends on what runs beside it.
+        self._steps: dict[tuple[str | None, str], float] = {}
+        self._queue: deque[tuple[Turn, Launch]] = deque()
+        # FLOP/s in the launches that one unit has to itself.
+        self.rates: deque[float] = deque(maxlen=1_000)
+        # Another choice of units would change the clocks, so its speed would not be comparable.
+        self._rated = None if units else self._schedule.heater
+
+        self._first_seed = seed
+        self._seed = seed - WARM_UP_LAPS * self._schedule.lap
+        for _ in range(WARM_UP_LAPS):
+            self._lap()
+        self.rates.clear()
+
+    def work(self, seconds: float) -> float:
+        self._inject()
+        spent, launches = 0.0, max(1, round(seconds / self.step_seconds))
+        while launches:
+            turn = self._next_turn()
+            spent += self._launch(turn)
+            launches -= bool(turn.subject)
+        return spent + self._drain()
+
+    def prove(self) -> None:
+        self._inject()
+        self._lap()
+
+    def totals(self) -> UnitTotals:
+        found = self.findings
+        rates = sorted(self.rates) if self._rated else []
+        dtype = dtype_of(self._rated) if self._rated else None
+        median = rates[len(rates) // 2] if rates else None
+        return UnitTotals(found.counts(), tuple(found.faults), found.unproven, dtype, median)
+
+    def _next_turn(self) -> Turn:
+        self._seed += 1
+        return self._schedule.turn(self._seed - 1)
+
+    def _lap(self) -> None:
+        for _ in range(self._schedule.lap):
+            self._launch(self._next_turn())
+        self._drain()
+
+    def _launch(self, turn: Turn, injection: Injection | None = None) -> float:
+        """Queue it. Returns the time of an earlier launch, if it had to wait for one."""
+        spent = self._collect()[0] if len(self._queue) == QUEUE_DEPTH else 0.0
+        if self._fault.kind == "repeat":
+            injection = Injection(EVERY_SM, self._fault.draw().randrange(THREADS), 0, SIGN)
+        launch = Launch(turn.seed, 0, injection or Injection())
+        # The first is longer, so that a replay gets as far as the launch that it repeats.
+        stretch = 2 if turn.seed == self._first_seed else 1
+        for group, task in enumerate(turn.tasks):
+            steps = int(self._steps.get((turn.subject, task.unit), 1) * stretch)
+            launch.groups[group] = task.as_group(steps | 1)  # Odd: see kernels/units.cu.
+        self._gpu.launch(launch)
+        self._queue.append((turn, launch))
+        return spent
+
+    def _drain(self) -> float:
+        return sum(self._collect()[0] for _ in range(len(self._queue)))
+
+    def _collect(self) -> tuple[float, Vote]:
+        turn, launch = self._queue.popleft()
+        records, seconds = self._gpu.collect()
+        vote, seconds = count_votes(records, turn.seed), max(seconds, 1e-6)
+        self.findings.add(turn, vote)
+        if turn.subject:
+            self._balance(turn, launch, vote, seconds)
+        if turn.subject and all(task.unit == turn.subject for task in turn.tasks):
+            work = zip(launch.groups, vote.groups)
+            flops = sum(group.steps * result.report.flops_per_step for group, result in work)
+            self.rates.append(flops * len(vote.sms) / seconds)
+        return seconds, vote
+
+    def _balance(self, turn: Turn, launch: Launch, vote: Vote, seconds: float) -> None:
+        """Set each unit's steps so that all warps end together, after `step_seconds`."""
+        cycles = [max(group.report.cycles, 1) for group in vote.groups]
+        for unit in {task.unit for task in turn.tasks}:
+            own = [group for group in range(GROUPS) if turn.tasks[group].unit == unit]
+            took = seconds * max(cycles[group] for group in own) / max(cycles)
+            factor = min(self.step_seconds / took, GROWTH)
+            # Two units that share an SM slow each other, so the last stretch is taken gently.
+            factor = factor**0.5 if 0.7 < factor < 1.4 else factor
+            self._steps[turn.subject, unit] = min(launch.groups[own[0]].steps * factor, MAX_STEPS)
+
+    def _inject(self) -> None:
+        if not self._fault.take("flip", "nan", "sm"):
+            return
+        draw, (kind, *place) = self._fault.draw(), str(self._fault.kind).split(":")
+        unit = place[1] if place else draw.choice(self._units)
+        sms = sorted(sm for sm in self.findings.visited.get(unit, ()) if sm is not None)
+        if not sms or (place and int(place[0]) not in sms):
+            known = f"it runs on SMs {sms[0]} to {sms[-1]}" if sms else "it does not run here"
+            raise UnsupportedError(f"--inject-fault {self._fault.kind}: {known}")
+        sm = int(place[0]) if place else draw.choice(sms)
+
+        # In the other ranges an operand can be 0, whose sign affects nothing.
+        turns = (
+            t for t in map(self._schedule.turn, itertools.count(self._seed)) if t.subject == unit
+        )
+        turn = next(t for t in turns if all(task.values == "normal" for task in t.tasks))
+        group = draw.choice([g for g in range(GROUPS) if turn.tasks[g].unit == unit])
+        thread = group * GROUP_THREADS + draw.randrange(GROUP_THREADS)
+        injection = Injection(sm, thread, *((NAN, 0) if kind == "nan" else (0, SIGN)))
+        for _ in range(INJECTION_TRIES):
+            self._launch(turn, injection)
+            if sm in self._collect()[1].sms:
+                return
+        raise UnsupportedError(f"--inject-fault: the driver gave SM {sm} no work")

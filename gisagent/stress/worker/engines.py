@@ -1,0 +1,135 @@
+"""What the tasks ask of an engine, and how the engines that a plan names are started."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
+from typing import Callable, Protocol
+
+from .errors import StartError, starting
+from .faults import Fault
+from .protocol import Failed, Measure, Measured, MemoryTotals, ProductTotals, WorkerPlan
+
+# The builtin engine feeds the card while torch is imported, and must not wait long for its turn.
+SWITCH_SECONDS = 0.0002
+
+
+class ComputeTest(Protocol):
+    @property
+    def step_seconds(self) -> float:
+        """The least work that it can do."""
+
+    def work(self, seconds: float) -> float:
+        """Do checked work for about this long. Returns the time that the card took."""
+
+    def prove(self) -> None:
+        """Check the known answers again."""
+
+
+class ProductTest(ComputeTest, Protocol):
+    def totals(self, seconds: float) -> ProductTotals: ...
+
+
+class MemoryTest(Protocol):
+    size: int
+
+    def step(self) -> float:
+        """Check one block and give it its next pattern. Returns the time that the card took."""
+
+    def finish(self) -> None:
+        """Check all of it, and use the patterns for which there was no time."""
+
+    def corrupt(self, draw: random.Random) -> None: ...
+
+    def totals(self) -> MemoryTotals: ...
+
+
+class Engine(Protocol):
+    name: str
+    shares_host_memory: bool
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """The types whose speed it can be asked to measure."""
+
+    def free_bytes(self) -> int: ...
+
+    def needed_bytes(self) -> int:
+        """Free memory that its work takes at times, which the memory test must leave."""
+
+    def memory_test(self, size: int) -> MemoryTest: ...
+
+    def measure(self, order: Measure) -> Measured: ...
+
+    def host_copy(self) -> Callable[[], object]:
+        """Work that loads the host link for a moment."""
+
+
+class TorchEngine(Engine, Protocol):
+    def product_test(self) -> ProductTest: ...
+
+
+class Engines:
+    """The builtin engine starts at once. torch takes seconds to import, and joins later."""
+
+    def __init__(self, plan: WorkerPlan) -> None:
+        self._plan = plan
+        self.torch: TorchEngine | None = None
+        self.torch_failure: Failed | None = None
+        self.builtin = self._import = None
+        with starting("start"):
+            self.fault = Fault(plan.fault, plan.seed)
+            if plan.builtin:
+                from .builtin.engine import open_engine
+
+                self.builtin = open_engine(plan, self.fault)
+        if plan.torch != "unused":
+            sys.setswitchinterval(SWITCH_SECONDS)
+            self._import = ThreadPoolExecutor(1).submit(_import_torch, plan)
+
+    @property
+    def main(self) -> Engine:
+        """The engine for the memory test and for copies."""
+        engine = self.builtin or self.torch
+        assert engine
+        return engine
+
+    @property
+    def torch_pending(self) -> bool:
+        return self._import is not None
+
+    @property
+    def torch_imported(self) -> bool:
+        return self._import is not None and self._import.done()
+
+    def start_torch(self) -> None:
+        """Wait for it. If it is optional and fails, `torch_failure` says why."""
+        pending, self._import = self._import, None
+        if pending is None:
+            return
+        try:
+            module = pending.result()
+            with starting("start"):
+                self.torch = module.Engine(self._plan, self.fault)
+        except StartError as error:
+            if self._plan.torch == "required":
+                raise
+            self.torch_failure = error.failure
+
+
+def _import_torch(plan: WorkerPlan) -> ModuleType:
+    if not plan.builtin and not plan.simulated:
+        from .pytorch.context import make_early
+
+        make_early()
+    gc.disable()  # Importing torch creates many objects, but almost no garbage.
+    try:
+        with starting("import"):
+            return importlib.import_module(".pytorch.engine", __package__)
+    finally:
+        gc.freeze()
+        gc.enable()

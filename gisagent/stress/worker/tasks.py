@@ -1,0 +1,27 @@
+"""Runs the task that the plan names, and reports the error that ends it."""
+
+import importlib
+import os
+
+from .channel import open_to_parent
+from .errors import StartError, describe, starting
+from .protocol import Failed, WorkerPlan
+
+
+def main(plan_text: str) -> None:
+    plan, channel = WorkerPlan.from_json(plan_text), open_to_parent()
+    # torch's own default, which the driver reads as it starts.
+    os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")
+    try:
+        if plan.task == "probe":
+            with starting("import"):
+                task = importlib.import_module(".pytorch.probe", __package__)
+        else:
+            task = importlib.import_module("." + plan.task, __package__)
+        task.run(plan, channel)
+    except StartError as error:
+        channel.send(error.failure)
+    except Exception as error:
+        channel.send(Failed("run", describe(error)))
+    # CUDA's teardown can hang on a faulty card, and the kernel frees everything anyway.
+    os._exit(0)
