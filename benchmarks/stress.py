@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, linear_regression
 
@@ -34,18 +35,18 @@ class Meter:
         import pynvml
 
         pynvml.nvmlInit()
-        self._nvml, self._card = pynvml, pynvml.nvmlDeviceGetHandleByUUID(uuid)
-        self.limit = pynvml.nvmlDeviceGetEnforcedPowerLimit(self._card) / 1000
+        self.nvml, self.card = pynvml, pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        self.limit = pynvml.nvmlDeviceGetEnforcedPowerLimit(self.card) / 1000
         self._energy, self._busy = [], []
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self):
         while True:
-            joules = self._nvml.nvmlDeviceGetTotalEnergyConsumption(self._card) / 1000
+            joules = self.nvml.nvmlDeviceGetTotalEnergyConsumption(self.card) / 1000
             now = time.monotonic()
             if not self._energy or joules != self._energy[-1][1]:
                 self._energy.append((now, joules))
-            self._busy.append((now, self._nvml.nvmlDeviceGetUtilizationRates(self._card).gpu))
+            self._busy.append((now, self.nvml.nvmlDeviceGetUtilizationRates(self.card).gpu))
             time.sleep(0.02)
 
     def watts(self, start, end):
@@ -61,22 +62,29 @@ class Meter:
     def busy(self, start, end):
         return fmean(percent for when, percent in self._busy if start <= when <= end)
 
+    def memory_bandwidth(self):
+        megahertz = self.nvml.nvmlDeviceGetMaxClockInfo(self.card, self.nvml.NVML_CLOCK_MEM)
+        return self.nvml.nvmlDeviceGetMemoryBusWidth(self.card) / 8 * megahertz * 2e6
+
 
 class NoMeter:
-    limit = 100.0
+    limit, card = 100.0, None
 
-    def watts(self, start, end):
+    def watts(self, *_):
         return math.nan
 
-    busy = reached = watts
+    busy = reached = memory_bandwidth = watts
 
 
 class Benchmark:
+    engine = "auto"
+
     def __init__(self, options, folder):
         self.options, self.folder, self.missed = options, folder, False
         self.seconds = options.seconds
         self.environment = {**os.environ, "PYTHONUNBUFFERED": "1", "GISAGENT_STATE_DIR": folder}
         self.environment["PYTHONPATH"] = os.pathsep.join([str(SOURCE), *sys.path[1:]])
+        self.environment["GISAGENT_ENGINE"] = self.engine
         gpus = self.gisagent("list")[0]["gpus"]
         gpu = next(gpu for gpu in gpus if gpu["index"]["torch"] == 0)
         self.uuid = gpu["uuid"]
@@ -154,32 +162,32 @@ class Benchmark:
         result, began = self.stress(self.seconds + 1)
         watts = self.meter.watts(began + WARM_UP_SECONDS, began + self.seconds)
         share = watts / self.meter.limit
-        text = f"default load ({result['dtype']}): {watts:.1f} W"
-        self.check(share >= 0.98, f"2. {text}, {share:.1%} of the limit")
+        text = f"default load ({result['dtype'] or 'no torch'}): {watts:.1f} W"
+        self.check(share >= 0.98, f"{text}, {share:.1%} of the limit")
         full = self.meter.reached(0.9 * watts, launched) - launched
         print(
             f"       the load began after {began - launched:.2f} s; 90% of its power {full:.2f} s"
         )
         if self.options.gpu_burn:
             theirs = self.gpu_burn("-tc")[1]
-            self.check(watts >= theirs, f"2. {text}, gpu-burn -tc {theirs:.1f} W")
+            self.check(watts >= theirs, f"{text}, gpu-burn -tc {theirs:.1f} W")
 
     def hold(self):
         seconds = SETTLE_SECONDS + self.seconds
         for percent in (20, 50, 80):
             _, began = self.stress(seconds, "--util", percent)
             busy = self.meter.busy(began + SETTLE_SECONDS, began + seconds - 0.3)
-            self.check(abs(busy - percent) <= 1, f"3. --util {percent}: {busy:.2f}%")
+            self.check(abs(busy - percent) <= 1, f"--util {percent}: {busy:.2f}%")
         for share in (0.4, 0.75):
             target = round(share * self.meter.limit)
             _, began = self.stress(seconds, "--power", target)
             watts = self.meter.watts(began + SETTLE_SECONDS, began + seconds - 0.3)
-            self.check(abs(watts / target - 1) <= 0.02, f"3. --power {target}: {watts:.1f} W")
+            self.check(abs(watts / target - 1) <= 0.02, f"--power {target}: {watts:.1f} W")
         if self.options.gis_py:
             command = [sys.executable, self.options.gis_py.resolve(), "--fp16", "--util", "50"]
             _, began = self.peer(command, self.folder, "(Util:", seconds)
             busy = self.meter.busy(began + SETTLE_SECONDS, began + seconds)
-            print(f"       3. gis.py --fp16 --util 50: {busy:.2f}%")
+            print(f"       gis.py --fp16 --util 50: {busy:.2f}%")
 
     def bench(self):
         runs = []
@@ -187,25 +195,25 @@ class Benchmark:
             began = time.monotonic()
             result = self.gisagent("bench", "--uuid", self.uuid)[0]["gpus"][0]["bench"]
             seconds = time.monotonic() - began
-            self.check(seconds < 20, f"4. bench took {seconds:.1f} s")
+            self.check(seconds < 20, f"bench took {seconds:.1f} s")
             copies = ("memory", "host_to_device", "device_to_host")
             rates = {name: result[f"{name}_bytes_per_second"] for name in copies}
             runs.append({**result["flops_per_second"], **rates})
         for name in runs[0]:
             first, second = (run[name]["value"] for run in runs)
             gap = abs(first / second - 1)
-            self.check(gap <= 0.02, f"4. bench {name}: {first:.4g}, {second:.4g} ({gap:.1%})")
+            self.check(gap <= 0.02, f"bench {name}: {first:.4g}, {second:.4g} ({gap:.1%})")
         result, _ = self.stress(1)
         rate, copy = result["memory_bytes_per_second"], runs[0]["memory"]["value"]
         text = f"{result['memory_tested_bytes'] / 1e9:.0f} GB at {rate / 1e9:.0f} GB/s"
-        self.check(rate >= 0.7 * copy, f"4. memory test: {text}, {rate / copy:.0%} of a copy")
+        self.check(rate >= 0.7 * copy, f"memory test: {text}, {rate / copy:.0%} of a copy")
 
     def rate(self):
         for dtype in self.options.dtypes:
-            result, _ = self.stress(self.seconds, "--dtype", dtype)
+            result, _ = self.stress(1.5 * self.seconds, "--dtype", dtype)  # A third is builtin.
             ours = result["flops_per_second"]
             best, how = best_unchecked(dtype, result["shape"], self.seconds, self.options.simulate)
-            text = f"1. {dtype}: {ours / 1e12:.1f} TFLOP/s checked"
+            text = f"{dtype}: {ours / 1e12:.1f} TFLOP/s checked"
             against = f"{ours / best:.1%} of torch.mm's {best / 1e12:.1f} {how}"
             self.check(ours >= 0.98 * best, f"{text}, {against}")
             if self.options.gpu_burn and dtype in ("fp32", "tf32"):
@@ -213,34 +221,41 @@ class Benchmark:
                 self.check(ours >= theirs, f"{text}, gpu-burn {theirs / 1e12:.1f}")
 
     def faults(self):
-        from gisagent.stress.verdict import check_work
+        from gisagent.stress.totals import check_work
         from gisagent.stress.worker.load import Load
+        from gisagent.stress.worker.protocol import SimulatedCard, WorkerPlan
+
+        card = SimulatedCard() if self.options.simulate else None
+        size = 2**20 if card else 2**31
+        plan = WorkerPlan("load", builtin=False, torch="required", simulated=card, memory_size=size)
 
         def result(seed, dtype, kind):
-            plan = {"simulated": self.options.simulate, "seed": seed, "dtype": dtype}
-            plan |= {"memory": {"size": 2**31}, "fault": kind if kind == "repeat" else None}
-            load = Load(plan)
+            at_start = kind if kind == "repeat" else None
+            load = Load(replace(plan, seed=seed, dtype=dtype, fault=at_start))
             load.fault.arm(kind)
             load.cycle(0.5)
             load.finish()
-            return check_work(load.totals()).result
+            return check_work(load.totals("done")).result
 
         cases = [(dtype, kind) for dtype in self.options.dtypes for kind in INJECTABLE]
         cases *= self.options.fault_rounds
         caught = sum(result(seed, *case) == "fail" for seed, case in enumerate(cases))
-        self.check(caught == len(cases), f"5. {caught} of {len(cases)} full-size faults caught")
+        self.check(caught == len(cases), f"{caught} of {len(cases)} full-size faults caught")
         sound = {result(0, dtype, None) for dtype in self.options.dtypes}
-        self.check(sound == {"pass"}, "5. the same loads pass without a fault")
+        self.check(sound == {"pass"}, "the same loads pass without a fault")
         release_memory()
         words = ("--uuid", self.uuid, "--duration", 1, "--inject-fault", "flip")
         status = self.gisagent("run-stress", *words)[1]
-        self.check(status == 1, f"5. run-stress with one flipped bit exits {status}")
+        self.check(status == 1, f"run-stress with one flipped bit exits {status}")
 
     def soak(self):
         result, began = self.stress(self.options.soak)
         watts = self.meter.watts(began + WARM_UP_SECONDS, began + self.options.soak - 0.3)
-        work = f"{result['products_checked']:,} products, {result['memory_passes']} memory passes"
-        text = f"5. no alarm in {result['load_seconds']:.0f} s at {watts:.1f} W: {work}"
+        work = f"{sum(unit['checks'] for unit in result['units']):,} checksums, "
+        work += (
+            f"{result['products_checked'] or 0:,} products, {result['memory_passes']} memory passes"
+        )
+        text = f"no alarm in {result['load_seconds']:.0f} s at {watts:.1f} W: {work}"
         self.check(result["load_seconds"] >= 300, text)
 
 
@@ -254,9 +269,9 @@ def best_unchecked(dtype, own_shape, seconds, simulated):
     """The fastest of several shapes and layouts, on the same kind of operands as ours."""
     import torch
 
-    from gisagent.stress.worker.device import Device
-    from gisagent.stress.worker.formats import FORMATS
-    from gisagent.stress.worker.products import random_operand
+    from gisagent.stress.worker.pytorch.device import Device
+    from gisagent.stress.worker.pytorch.formats import FORMATS
+    from gisagent.stress.worker.pytorch.products import random_operand
 
     device, row = Device(simulated), FORMATS["fp32" if simulated else dtype]
     torch.backends.cuda.matmul.allow_tf32 = dtype == "tf32"
@@ -296,7 +311,7 @@ def best_unchecked(dtype, own_shape, seconds, simulated):
     return fastest, f"({'x'.join(map(str, best[0]))} {best[1]})"
 
 
-def main():
+def main(kind, parts, parser):
     def some_of(known):
         def parse(text):
             if not set(text.split(",")) <= set(known):
@@ -305,10 +320,9 @@ def main():
 
         return parse
 
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gpu-burn", type=Path, help="a built gpu_burn, beside its kernel file")
     parser.add_argument("--gis-py", type=Path)
-    parser.add_argument("--parts", type=some_of(PARTS), default=PARTS, help=",".join(PARTS))
+    parser.add_argument("--parts", type=some_of(parts), default=parts, help=",".join(parts))
     parser.add_argument("--dtypes", type=some_of(DTYPES), default=DTYPES)
     parser.add_argument("--seconds", type=float, default=8, help="for each measurement")
     parser.add_argument("--fault-rounds", type=int, default=4)
@@ -316,7 +330,7 @@ def main():
     parser.add_argument("--simulate", action="store_true", help="a rehearsal: no figure counts")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        benchmark = Benchmark(options, folder)
+        benchmark = kind(options, folder)
         if not options.gpu_burn:
             print("No --gpu-burn: the comparisons with it are left out.")
         for part in options.parts:
@@ -330,4 +344,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(Benchmark, PARTS, argparse.ArgumentParser(description=__doc__.splitlines()[0]))

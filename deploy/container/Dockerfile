@@ -24,7 +24,7 @@ EXPOSE 9490
 ENTRYPOINT ["gisagent"]
 CMD ["serve"]
 
-# For run-stress and bench. Choose a torch whose CUDA suits your driver and cards.
+# Adds matrix products to run-stress and bench. Choose a torch whose CUDA suits your driver and cards.
 FROM base AS torch
 ARG TORCH=torch
 USER 0

@@ -7,7 +7,7 @@ x-gisagent: &gisagent
   build:
     context: ../..
     dockerfile: deploy/container/Dockerfile
-    # IMAGE_TARGET=torch gives images that can run run-stress and bench.
+    # IMAGE_TARGET=torch adds torch's matrix products to run-stress and bench.
     target: ${IMAGE_TARGET:-core}
   restart: unless-stopped
   read_only: true

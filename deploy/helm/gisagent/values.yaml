@@ -83,7 +83,8 @@ stress:
   resource: nvidia.com/gpu
   duration: 5m
   extraArgs: []
-  # The Dockerfile's torch target. If empty: the daemon's repository, and its tag with -torch.
+  # If empty: the daemon's repository, and its tag with -torch. The daemon's own image works too,
+  # without torch's matrix products.
   image: ""
   resources: {}
   ttlSecondsAfterFinished: 86400
