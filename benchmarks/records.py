@@ -1,6 +1,6 @@
-"""A 30-day job's memory and record, and the time to merge many nodes. It needs no GPU.
+"""A 30-day job's memory and record, and the time to report many nodes or jobs. It needs no GPU.
 
-    python benchmarks/records.py [--parts long,merge] [--interval 30] [--nodes 1000]
+    python benchmarks/records.py [--parts long,merge,table] [--nodes 1000] [--jobs 10000]
 
 The snapshots are scripted; the totals, the store and `gisagent report` are the real ones. Each
 figure comes from a fresh process. Beside the merge stands the time that Python's json takes
@@ -8,9 +8,12 @@ merely to parse the same files. Exits 1 if a target is missed.
 """
 
 import argparse
+import csv
 import json
 import math
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,17 +23,21 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT)]
 
+from gisagent.model.report import ERROR_COUNTS  # noqa: E402
 from gisagent.model.snapshot import GpuProcess  # noqa: E402
 from gisagent.records.store import write_record  # noqa: E402
 from tests.records.scripted import GIB, card, owning, recording, snapshot, steady  # noqa: E402
 
 HOUR, MONTH = 3_600, 30 * 86_400
+COUNTERS = [
+    name for name in steady(0) if name.startswith(("energy", "slowed")) or name in ERROR_COUNTS
+]
 PARSE = "import json,pathlib,sys\nfor p in pathlib.Path(sys.argv[1]).iterdir(): json.load(p.open())"
 
 
-def record_job(folder, seconds, interval, **job):
-    """Eight GPUs under a load that never repeats, with a new process every minute."""
-    cards = [card(number, "HOST") for number in range(8)]
+def record_job(folder, seconds, interval, gpus=8, **job):
+    """GPUs under a load that never repeats, with a new process every minute."""
+    cards = [card(number, "HOST") for number in range(gpus)]
     running = recording(cards, interval=interval, identify=lambda p: owning(*p)(p), **job)
     for now in range(0, seconds + 1, interval):
         wave = 0.7 + 0.3 * math.sin(math.sqrt(now))
@@ -104,11 +111,71 @@ def many_nodes(scratch, nodes):
     }
 
 
+def write_jobs(folder, count):
+    """Ten-minute jobs of 50 users on 100 cards. Each begins half a minute before the last on its
+    card ends, so that the total must take out an overlap for every job.
+
+    Returns the GPU-seconds that they hold, and the size of a record.
+    """
+    labels = {"scheduler": "slurm", "slurm_job_id": "JOB", "account": "lab", "lr": "RATE"}
+    path = record_job(folder, 600, 1, gpus=1, id="JOB", name="train", user="USER", labels=labels)
+    template = path.read_text()
+    [run_id] = json.loads(template)["run_ids"]
+    path.unlink()
+    for number in range(count):
+        turn, host = divmod(number, 100)
+        # The times, and the counters that a steady load has reached by then.
+        shift = 570 * turn
+        text = re.sub(
+            r'(?<=_timestamp_seconds":)[0-9.]+',
+            lambda found, shift=shift: str(float(found[0]) + shift),
+            template,
+        )
+        counters = json.dumps({name: steady(shift + 600)[name] for name in COUNTERS})
+        text = re.sub(r'"last_counters":\{[^}]*\}', f'"last_counters":{counters}', text)
+        names = {"HOST": f"node{host}", "JOB": number, "USER": f"user{number % 50}"}
+        for word, value in (names | {"RATE": number % 7, run_id: f"{number:012}"}).items():
+            text = text.replace(word, str(value))
+        (folder / f"gisagent-{number}.json").write_text(text)
+    return 570 * count + 30 * min(count, 100), len(template)
+
+
+def many_jobs(scratch, jobs):
+    seconds, right = {}, True
+    for count in (jobs, 10 * jobs):
+        folder = scratch / "jobs"
+        held, size = write_jobs(folder, count)
+        print(f"{count:,} one-GPU jobs ({count * size / 1e6:,.0f} MB)")
+        for by, format in (("user", "csv"), ("job", "text"), ("user", "json")):
+            with open(scratch / "shown", "w") as shown:
+                arguments = ("report", folder, "--by", by, "--format", format)
+                wall, cpu, megabytes = measure("-m", "gisagent", *arguments, stdout=shown)
+            if format == "csv":
+                *_, total = csv.DictReader((scratch / "shown").read_text().splitlines())
+                figures = float(total["gpu_seconds"]), float(total["energy_joules"])
+                right &= figures == (held, 300 * held)
+            seconds.setdefault((by, format), []).append(cpu)
+            print(
+                f"  --by {by} as {format}: {wall:.1f} s, "
+                f"{cpu:.1f} s of CPU, peak {megabytes:,.0f} MB"
+            )
+        print(f"  parsing alone: {measure('-c', PARSE, folder)[1]:.1f} s of CPU")
+        shutil.rmtree(folder)
+    ratios = [large / small for small, large in seconds.values()]
+    print(f"Ten times the jobs: {min(ratios):.1f} to {max(ratios):.1f} times the CPU time")
+    return {
+        "every card's time and energy once": right,
+        "a table in under 10 s": all(small < 10 for small, _ in seconds.values()),
+        "a table in linear time": max(ratios) < 13,
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--parts", default="long,merge")
+    parser.add_argument("--parts", default="long,merge,table")
     parser.add_argument("--interval", type=int, default=30, help="seconds, for the 30-day job")
     parser.add_argument("--nodes", type=int, default=1_000)
+    parser.add_argument("--jobs", type=int, default=10_000)
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
@@ -121,6 +188,8 @@ def main():
             targets |= long_job(Path(scratch), options.interval)
         if "merge" in options.parts:
             targets |= many_nodes(Path(scratch), options.nodes)
+        if "table" in options.parts:
+            targets |= many_jobs(Path(scratch), options.jobs)
     missed = [name for name, met in targets.items() if not met]
     print(f"Missed: {', '.join(missed)}" if missed else "All targets met")
     return bool(missed)

@@ -20,9 +20,9 @@ from gisagent.mapping.selector import Selector
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.node.node import Node
 from gisagent.settings import Settings
-from gisagent.util.durations import parse_duration
 from gisagent.util.errors import UnavailableError, UsageError
 from gisagent.util.text import printable, quoted
+from gisagent.util.times import parse_since
 
 _LABELS = {
     "serial": "serial",
@@ -40,7 +40,7 @@ def command(
     settings: Settings,
     selector: Selector,
     since: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Only the events of this last time, as 30d.")
+        str | None, typer.Option(metavar="TIME", help="Only the events since then: 30d, or a date.")
     ] = None,
     state_dirs: Annotated[
         list[Path] | None,
@@ -59,7 +59,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Show each card's identity and what has happened to it."""
-    oldest = _oldest(since)
+    oldest = 0 if since is None else parse_since(since)
     _check_bundle(bundle, reports or ())
     warn_once = _once(warn)
     if state_dirs:
@@ -83,13 +83,6 @@ def command(
         say("note", "no history was found. `gisagent serve`, `run-stress` and `bench` write it.")
     if cards:
         print("\n\n".join("\n".join(_lines(card)) for card in cards))
-
-
-def _oldest(since: str | None) -> float:
-    try:
-        return 0 if since is None else time.time() - parse_duration(since)
-    except UsageError as error:
-        raise UsageError(f"--since: {error}") from None
 
 
 def _check_bundle(path: Path | None, reports: Sequence[Path]) -> None:

@@ -1,20 +1,29 @@
 """`gisagent job start`, `stop`, `show` and `list`."""
 
 import time
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
-from gisagent.cli.job_options import RECORDING, GroupName, Name, output_folder, output_option
+from gisagent.cli.job_options import (
+    RECORDING,
+    GroupName,
+    Labels,
+    Name,
+    output_folder,
+    output_option,
+)
 from gisagent.cli.map_table import aligned
 from gisagent.cli.options import Json, options
 from gisagent.cli.output import print_json, say, warn
 from gisagent.jobs.client import JobClient
-from gisagent.jobs.identity import identify, in_slurm_hook, slurm_job_id
+from gisagent.jobs.identity import identify, in_slurm_hook, slurm_job_id, with_labels
+from gisagent.jobs.labels import parse_labels
 from gisagent.jobs.plan import Plan
 from gisagent.mapping.selector import Selector
-from gisagent.model.job_info import JobInfo
-from gisagent.model.report import Report
+from gisagent.model.job_info import JobInfo, shown_id
+from gisagent.model.report import Report, Usage
 from gisagent.settings import Settings
 from gisagent.util.errors import UsageError
 from gisagent.util.text import printable, quoted
@@ -33,6 +42,7 @@ def start(
     selector: Selector,
     job_id: JobId = None,
     name: Name = None,
+    labels: Labels = None,
     output: Annotated[
         str | None, output_option("Keep the record and the report in this folder.")
     ] = None,
@@ -44,7 +54,7 @@ def start(
     as_json: Json = False,
 ) -> None:
     """Start recording work that gisagent does not launch."""
-    job = _named_job(job_id, name)
+    job = with_labels(_named_job(job_id, name), parse_labels(labels or ()))
     plan = Plan(settings, job, selector, output_folder(output), dcgm_group_name=group_name)
     started = JobClient(settings, warn).start(plan, pid)
     if started is False:
@@ -98,7 +108,7 @@ def list_jobs(settings: Settings, output: Folder = None, as_json: Json = False) 
         print_json({"format_version": 1, "jobs": shown})
     else:
         titles = ("ID", "NAME", "STATE", "STARTED", "TIME", "GPUS", "ENERGY")
-        print("\n".join(aligned([titles, *(_row(*job) for job in jobs)])))
+        print("\n".join(aligned([titles, *(row for job in jobs for row in _rows(*job))])))
 
 
 def _named_job(job_id: str | None, name: str | None = None) -> JobInfo:
@@ -118,8 +128,19 @@ def _print_report(report: Report, as_json: bool) -> None:
         print(job_text(report).rstrip("\n"))
 
 
-def _row(report: Report, running: bool) -> tuple[str, str, str, str, str, str, str]:
-    job, energy = report.job, report.total.energy_joules
+def _rows(report: Report, running: bool) -> Iterator[tuple[str, ...]]:
+    """The job's row; then, if it has several runs, a row for each."""
+    from gisagent.records.ownership import own_gpus
+    from gisagent.records.usage import usage_of
+
+    running |= report.job.running
+    yield shown_id(report.job), *_cells(report.job, usage_of(own_gpus(report)), running)
+    for number, run in enumerate(report.runs if report.runs[1:] else (), 1):
+        yield f"  run {number}", *_cells(run.job, run, run.job.running)
+
+
+def _cells(job: JobInfo, usage: Usage, running: bool) -> tuple[str, ...]:
+    energy = usage.energy_joules
     if running or not job.complete:
         state = "running" if running else "incomplete"
     elif job.signal is not None:
@@ -128,11 +149,10 @@ def _row(report: Report, running: bool) -> tuple[str, str, str, str, str, str, s
         state = "ended" if job.exit_code is None else f"exit {job.exit_code}"
     start = job.start_timestamp_seconds
     return (
-        job.id,
         job.name or "-",
         state,
         "-" if start is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(start)),
         "-" if job.seconds is None else f"{job.seconds:.0f} s",
-        str(report.total.gpu_count),
+        str(usage.gpu_count),
         "-" if energy is None else f"{energy:.0f} J",
     )

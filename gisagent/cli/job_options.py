@@ -16,6 +16,10 @@ RECORDING = (*NODE, "interval", "dcgm_group")
 Name = Annotated[
     str | None, typer.Option("--name", metavar="NAME", help="The job's name (default: Slurm's).")
 ]
+Labels = Annotated[
+    list[str] | None,
+    typer.Option("--label", metavar="KEY=VALUE", help="A label for reports. Repeatable."),
+]
 GroupName = Annotated[
     str | None,
     typer.Option("--dcgm-group-name", metavar="NAME", help="Name of the DCGM group to make."),

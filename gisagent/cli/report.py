@@ -1,22 +1,29 @@
 """gisagent report"""
 
 import gc
-from pathlib import Path
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated
 
 import typer
 
 from gisagent.cli.options import Json, options
 from gisagent.cli.output import warn
-from gisagent.insight.explain import job_reports
 from gisagent.jobs.identity import parse_job_id
-from gisagent.records.files import read_records
-from gisagent.reports.render import FORMATS, caveats, parse_format, render
+from gisagent.model.job_info import shown_id
+from gisagent.model.report import Report
+from gisagent.records.merge import MergedJob
+from gisagent.records.selection import select_jobs
+from gisagent.reports import render
+from gisagent.reports.groups import GROUPINGS, group_table, parse_grouping, parse_sort
+from gisagent.reports.spreadsheet import series_as_csv
 from gisagent.settings import Settings
 from gisagent.util import parsers
 from gisagent.util.errors import UsageError
-from gisagent.util.text import printable, quoted
-from gisagent.util.words import some
+from gisagent.util.text import quoted
+from gisagent.util.times import parse_since
+
+_BY = f"One table with a total, by {', '.join(GROUPINGS)} or label:KEY."
 
 
 @options("outlier_percent", "config")
@@ -26,36 +33,64 @@ def command(
         list[str] | None,
         typer.Argument(metavar="PATH...", help="Records, or folders of them (default: this one)."),
     ] = None,
-    job: Annotated[str | None, typer.Option("--job", metavar="ID", help="Only this job.")] = None,
+    job_ids: Annotated[
+        list[str] | None,
+        typer.Option("--job", metavar="ID", help="Only this job, array or array task. Repeatable."),
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Only the runs since then: 7d, or a date.")
+    ] = None,
+    by: Annotated[str | None, typer.Option(metavar="WHAT", help=_BY)] = None,
+    sort: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Sort that table, as by idle or kwh.")
+    ] = None,
+    series: Annotated[
+        bool, typer.Option("--series", help="Print the readings over time, as CSV.")
+    ] = False,
     format: Annotated[
-        str | None, typer.Option("--format", metavar="|".join(FORMATS), help="Default: text.")
+        str | None, typer.Option(metavar="|".join(render.FORMATS), help="Default: text.")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Show recorded jobs, each merged across its tasks and nodes."""
-    chosen = parse_format("json" if as_json else "text") if format is None else parse_format(format)
-    if as_json and chosen != "json":
-        raise UsageError(f"--json and --format {chosen} ask for two formats. Give one of them.")
-    places = [parsers.path(path) for path in paths or ["."]]
-    job_id = None if job is None else parse_job_id(job)
+    grouping = parse_grouping(by) if by is not None else None if sort is None else "job"
+    column = parse_sort(sort, grouping) if grouping and sort is not None else None
+    chosen = _format(format, as_json, series=series, table=grouping is not None)
     # Records hold no cycles, and looking for some would take a third of a large merge's time.
     gc.disable()
-    records = read_records(places, warn, job_id=job_id, series=chosen == "html")
-    if not records:
-        raise UsageError(_nothing_found(places, job_id))
-    reports = job_reports(records)
-    for report in reports:
-        for caveat in caveats(report, chosen):
-            warn(f"job {quoted(report.job.id)} {caveat}")
-    print(render(reports, chosen, outlier_percent=settings.outlier_percent), end="", flush=True)
-
-
-def _nothing_found(places: list[Path], job_id: str | None) -> str:
-    where = some([printable(str(place)) for place in places], 3)
-    if job_id is not None and (others := read_records(places, lambda message: None)):
-        known = some([quoted(name) for name in dict.fromkeys(r.job.id for r in others)])
-        return f"there is no record of job {quoted(job_id)} in {where}. Jobs there: {known}."
-    return (
-        f"no record could be read in {where}. Give the gisagent-*.json files that a job wrote, "
-        "or their folder."
+    jobs = select_jobs(
+        [parsers.path(path) for path in paths or ["."]],
+        warn,
+        job_ids=[parse_job_id(text) for text in job_ids or ()],
+        since=-math.inf if since is None else parse_since(since),
+        series=series or (chosen == "html" and not grouping),
     )
+    if grouping:
+        table = group_table(jobs, grouping, column)
+        _warn_of(jobs, lambda report: render.table_caveats(report, grouping))
+        text = render.render_groups(jobs, table, chosen, settings.outlier_percent)
+    elif series:
+        _warn_of(jobs, lambda report: render.table_caveats(report, "run"))
+        text = series_as_csv([run for job in jobs for run in job.runs])
+    else:
+        _warn_of(jobs, lambda report: render.caveats(report, chosen))
+        text = render.render_jobs(jobs, chosen, settings.outlier_percent)
+    print(text, end="", flush=True)
+
+
+def _format(typed: str | None, as_json: bool, *, series: bool, table: bool) -> str:
+    default = "json" if as_json else "csv" if series else "text"
+    chosen = default if typed is None else render.parse_format(typed)
+    if as_json and chosen != "json":
+        raise UsageError(f"--json and --format {chosen} ask for two formats. Give one of them.")
+    if series and (table or chosen != "csv"):
+        raise UsageError("--series prints CSV of its own. Leave out --by, --sort and the format.")
+    if table and chosen == "dcgmi":
+        raise UsageError("dcgmi's format has no table of groups. Choose text, csv, json or html.")
+    return chosen
+
+
+def _warn_of(jobs: Sequence[MergedJob], caveats: Callable[[Report], Iterable[str]]) -> None:
+    for job in jobs:
+        for caveat in caveats(job.report):
+            warn(f"job {quoted(shown_id(job.report.job))} {caveat}")

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
+from gisagent.model.job_info import JobInfo
 from gisagent.model.report import GpuReport, ProcessReport, Report
 from gisagent.tracking.view import JobRow, JobsView, ProcessRow
 
@@ -29,6 +30,7 @@ def nameless_view(view: JobsView) -> JobsView:
             job.running,
             job.start,
             tuple(replace(gpu, container=None) if gpu.container else gpu for gpu in job.gpus),
+            partition=job.partition,
         )
         for job in view.jobs
     )
@@ -49,10 +51,20 @@ def nameless_view(view: JobsView) -> JobsView:
 
 def nameless_report(report: Report) -> Report:
     """Notes go too: they are free text, which may quote a name."""
-    job = report.job
+    return replace(
+        report,
+        job=_nameless_job(report.job),
+        gpus=tuple(map(_nameless_gpu, report.gpus)),
+        notes=(),
+        runs=tuple(replace(run, job=_nameless_job(run.job)) for run in report.runs),
+        phases=(),
+    )
+
+
+def _nameless_job(job: JobInfo) -> JobInfo:
     labels = {key: job.labels[key] for key in _PLAIN_LABELS if key in job.labels}
-    job = replace(job, id=public_id(job.id), name=None, user=None, uid=None, labels=labels)
-    return replace(report, job=job, gpus=tuple(map(_nameless_gpu, report.gpus)), notes=())
+    job = replace(job, name=None, user=None, uid=None, command=None, part_of=None)
+    return replace(job, id=public_id(job.id), labels=labels)
 
 
 def _nameless_gpu(gpu: GpuReport) -> GpuReport:

@@ -14,4 +14,4 @@ def explain(report: Report) -> Report:
 
 def job_reports(records: Iterable[Report]) -> list[Report]:
     """One report for each job, merged from its records. Oldest job first."""
-    return [explain(report) for report in merge(records)]
+    return [explain(job.report) for job in merge(records)]

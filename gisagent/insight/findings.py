@@ -5,11 +5,13 @@ from collections.abc import Iterator
 
 from gisagent.health.xids import describe_xid
 from gisagent.insight import marks
+from gisagent.model.job_info import JobInfo, array_task
 from gisagent.model.report import ERROR_COUNTS, GpuReport, Range, Report
 from gisagent.model.report_results import Reason
 from gisagent.records.counts import ENERGY, SAMPLES, SHARE, XIDS, unread_seconds
 from gisagent.records.figures import sampled_seconds
 from gisagent.records.labels import gpu_labels
+from gisagent.records.ownership import is_scheduled
 from gisagent.records.totals.running import LATE_SECONDS
 from gisagent.util.words import duration, percent, plural, scaled, size, some
 
@@ -34,10 +36,13 @@ Remark = tuple[str, str, str]
 
 def findings(report: Report) -> tuple[Reason, ...]:
     by_code: defaultdict[str, list[Reason]] = defaultdict(list, {code: [] for code in _ORDER})
+    job, unused = report.job, set(report.unused_gpus)
     for gpu, label in zip(report.gpus, gpu_labels(report.gpus), strict=True):
-        remarks = [*_faults(gpu), *_of_unseen_time(gpu, report.job.complete), *_of_the_figures(gpu)]
-        if report.job.kind == "job" and (gpu.seconds or 0) >= MIN_SECONDS:
-            remarks += _of_its_use(gpu, report.job.seconds or 0)
+        remarks = [*_faults(gpu), *_of_unseen_time(gpu, job.complete)]
+        if gpu.uuid not in unused:
+            remarks += _of_the_figures(gpu)
+            if job.kind == "job" and (gpu.seconds or 0) >= MIN_SECONDS:
+                remarks += _of_its_use(gpu, job)
         for code, said, next_step in remarks:
             by_code[code].append(Reason(code, f"{label} {said}.", next_step, gpu.host, gpu.uuid))
     found = list(_of_the_job(report))
@@ -49,6 +54,14 @@ def findings(report: Report) -> tuple[Reason, ...]:
     return tuple(found)
 
 
+def several_slurm_jobs(report: Report) -> list[str]:
+    """The Slurm jobs that the report holds, if there are more than one."""
+    labels = (run.job.labels for run in report.runs)
+    found = dict.fromkeys(array_task(each) or each.get("slurm_job_id") for each in labels)
+    names = list(filter(None, found))
+    return names if names[1:] else []
+
+
 def _of_the_job(report: Report) -> Iterator[Reason]:
     if report.missing_nodes:
         yield Reason(
@@ -58,7 +71,20 @@ def _of_the_job(report: Report) -> Iterator[Reason]:
             "Give the folder that holds all the records. To record every node, put srun before "
             "gisagent, or use job run --all-nodes.",
         )
-    if not report.job.complete:
+    if slurm_jobs := several_slurm_jobs(report):
+        yield Reason(
+            "several_slurm_jobs",
+            f"This report adds up {len(slurm_jobs):,} Slurm jobs that used one ID: "
+            f"{some(slurm_jobs, 6)}.",
+            "gisagent report --by run shows them apart.",
+        )
+    if report.job.running:
+        yield Reason(
+            "incomplete",
+            "The job is running. The figures are as of its last checkpoint.",
+            "Ask again for later figures.",
+        )
+    elif not report.job.complete:
         yield Reason(
             "incomplete",
             "The record is incomplete: the job still runs, or its recorder was killed.",
@@ -158,15 +184,17 @@ def _of_the_figures(gpu: GpuReport) -> Iterator[Remark]:
         )
 
 
-def _of_its_use(gpu: GpuReport, job_seconds: float) -> Iterator[Remark]:
-    whole = "the job" if sampled_seconds(gpu) >= 0.9 * job_seconds else "the time sampled"
+def _of_its_use(gpu: GpuReport, job: JobInfo) -> Iterator[Remark]:
+    whole = "the job" if sampled_seconds(gpu) >= 0.9 * (job.seconds or 0) else "the time sampled"
     busy = (gpu.utilization_ratio or Range()).avg
     active = (gpu.sm_activity_ratio or Range()).avg
     if gpu.idle_ratio is not None and gpu.idle_ratio >= 0.5:
+        # Without a scheduler there is nobody to ask.
+        fewer = "Ask for fewer GPUs, or check" if is_scheduled(job) else "Check"
         yield (
             "idle",
             f"was allocated and idle for {percent(gpu.idle_ratio)} of {whole}",
-            "Ask for fewer GPUs, or check that the program uses this one."
+            f"{fewer} that the program uses this one."
             if gpu.idle_ratio >= 0.9
             else "Move set-up and other CPU work out of the GPU job.",
         )

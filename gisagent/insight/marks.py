@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gisagent.model.report import Figures, Total
+from gisagent.model.report import Figures, Phase, Total, Usage
 from gisagent.util.words import duration, some
 
 # The figures that readers ask about first. The rest are named by their keys.
@@ -19,7 +19,7 @@ NAMES = {
 }
 
 
-def marked(figures: Figures, key: str, text: str) -> str:
+def marked(figures: Figures | Usage | Phase, key: str, text: str) -> str:
     """``text`` is the figure's value, as it is shown."""
     if getattr(figures, key) is None:
         return text

@@ -1,6 +1,7 @@
 """The job client: starts, stops and finds jobs, whether the daemon or a recorder has them."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +17,7 @@ from gisagent.jobs.plan import Plan
 from gisagent.jobs.replies import Done
 from gisagent.jobs.requests import DAEMON_OPERATIONS, JobRequest, Show, Start, Stop
 from gisagent.mapping.slurm_env import job_gpu_indices
-from gisagent.model.job_info import JobInfo
+from gisagent.model.job_info import JobInfo, array_task
 from gisagent.model.report import Report
 from gisagent.node import control, mailbox
 from gisagent.records import store
@@ -89,13 +90,13 @@ class JobClient:
         """All its recordings, merged. Inside a Slurm job that has used the ID, only that job's."""
         from gisagent.insight.explain import job_reports
 
-        served = self._if_daemon_runs("job_show", id=job.id)
+        served = self._if_daemon_runs("job_show", id=job.id) or self._served_array_task(job.id)
         records = [
             *self._recorders().values(),
             *([decode(Report, served)] if served else []),
             *store.find_records(self._settings, folder, self._warn, job.id),
         ]
-        records = [record for record in records if record.job.id == job.id]
+        records = [r for r in records if job.id in (r.job.id, array_task(r.job.labels))]
         ours = job.labels.get("slurm_job_id")
         own = [record for record in records if record.job.labels.get("slurm_job_id") == ours]
         return next(reversed(job_reports(own if ours and own else records)), None)
@@ -112,6 +113,15 @@ class JobClient:
         kept = store.find_records(self._settings, folder, self._warn)
         reports = job_reports([*live, *served, *kept])
         return [(report, not running.isdisjoint(report.run_ids)) for report in reports]
+
+    def _served_array_task(self, name: str) -> Any:
+        """The daemon knows a task of an array only by its own ID, which its list gives."""
+        listed = self._if_daemon_runs("job_list") if re.fullmatch(r"[0-9]+_[0-9]+", name) else None
+        ids = (
+            each["job"]["id"] for each in listed or () if array_task(each["job"]["labels"]) == name
+        )
+        job_id = next(ids, None)
+        return job_id and self._if_daemon_runs("job_show", id=job_id)
 
     def _start_recorder(self, plan: Plan, job_lives: Callable[[], bool]) -> bool:
         if in_slurm_hook() and not plan.folder:
@@ -222,7 +232,7 @@ def _start_request(plan: Plan) -> Start:
         plan.job.id,
         hook,
         hook_launched(),
-        plan.job,
+        plan.job_to_record(),
         uid=plan.job.uid if hook else None,
         sluid=plan.job.labels.get("sluid"),
         anchor=plan.root_pid,

@@ -4,13 +4,14 @@ import os
 import re
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal
 
-from gisagent.model.job_info import JobInfo
+from gisagent.model.job_info import TORCHRUN, JobInfo
 from gisagent.owners.process import user_name
 from gisagent.util.errors import UsageError
 from gisagent.util.hostlist import expand_hostlist
-from gisagent.util.text import quoted
+from gisagent.util.text import quoted, storable
 
 MAX_ID_CHARACTERS = 200
 # Slurm numbers its batch, extern and interactive steps from here up.
@@ -65,6 +66,18 @@ def identify(
     )
 
 
+def with_labels(job: JobInfo, labels: Mapping[str, str]) -> JobInfo:
+    return replace(job, labels={**job.labels, **labels})
+
+
+def as_torchrun_rank(job: JobInfo, environ: Mapping[str, str] = os.environ) -> JobInfo:
+    """Mark the job as a part, if this process is one of several that torchrun started."""
+    rank, ranks = _number(environ, "RANK"), _number(environ, "WORLD_SIZE") or 0
+    if rank is None or ranks < 2 or "LOCAL_RANK" not in environ:
+        return job
+    return replace(job, task=rank, part_of=TORCHRUN)
+
+
 def parse_job_id(text: str) -> str:
     """An ID is any short text, and is never used as a path."""
     job_id = text.strip()
@@ -72,8 +85,7 @@ def parse_job_id(text: str) -> str:
         raise UsageError(
             f"{quoted(text)} will not do as a job ID. Give 1 to {MAX_ID_CHARACTERS} characters."
         )
-    # Bytes that are not UTF-8 would come back from a record as other text.
-    return job_id.encode(errors="backslashreplace").decode()
+    return storable(job_id)
 
 
 def slurm_job_id(environ: Mapping[str, str] = os.environ) -> str | None:

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gisagent.mapping.selector import Selector
 from gisagent.model.job_info import JobInfo
 from gisagent.settings import Settings
 from gisagent.util.errors import UsageError
+
+_CHOOSE_GPUS = ("CUDA_VISIBLE_DEVICES", "KUBERNETES_SERVICE_HOST")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Plan:
     def __post_init__(self) -> None:
         if self.dcgm_group_name is not None and not self.settings.dcgm_group:
             raise UsageError("--dcgm-group-name names the group of --dcgm-group. Add that flag.")
+
+    def job_to_record(self, environ: Mapping[str, str] = os.environ) -> JobInfo:
+        chosen = self.selector or any(variable in environ for variable in _CHOOSE_GPUS)
+        return replace(self.job, gpus_chosen=bool(chosen))
 
 
 def slurm_time_limit(environ: Mapping[str, str] = os.environ) -> float | None:

@@ -1,5 +1,6 @@
 """A recording that takes its own snapshots, and keeps its record on disk as it goes."""
 
+import contextlib
 import math
 import threading
 import time
@@ -17,8 +18,9 @@ from gisagent.model.report import DcgmFigures, Report
 from gisagent.model.snapshot import Snapshot
 from gisagent.node.node import Node
 from gisagent.node.nvml import CollectorFault
+from gisagent.owners.process import read_process
 from gisagent.records.store import RECORDER_FOLDER, RecordStore, record_path
-from gisagent.records.totals.claims import claims
+from gisagent.records.totals.claims import claims, lineage
 from gisagent.records.totals.running import LATE_SECONDS
 from gisagent.util.threads import finishes, in_background
 
@@ -54,7 +56,7 @@ class Recorder:
         self._rounds_per_interval = math.ceil(settings.interval / CHECKPOINT_SECONDS)
         self._period = settings.interval / self._rounds_per_interval
         self._recording = Recording(
-            plan.job,
+            plan.job_to_record(),
             gpus,
             interval=self._period,
             fields=node.fields,
@@ -62,6 +64,10 @@ class Recorder:
             host=settings.host,
             simulated=settings.simulated,
         )
+        if plan.root_pid:
+            with contextlib.suppress(OSError):
+                root = read_process(node.machine, plan.root_pid)
+                self._recording.lineage_pids = tuple(lineage(node.machine, root))
         self._group = None
         if settings.dcgm_group:
             from gisagent.jobs.dcgm.group import DcgmGroup
@@ -122,7 +128,7 @@ class Recorder:
 
     def report(self) -> Report:
         with self._totals_lock:
-            return self._final or self._recording.report()
+            return self._final or self._recording.checkpoint()
 
     def note(self, text: str) -> None:
         self._recording.note(text)

@@ -18,6 +18,7 @@ from gisagent.records.totals.claims import Identify
 from gisagent.records.totals.gpu import GpuTotals
 from gisagent.records.totals.running import MAX_POINTS
 from gisagent.sources.fields import FIELDS
+from gisagent.util.process_mark import own_mark
 
 # Shared by all of a record's GPUs, so that a node of 56 slices also stays under 1 MB.
 POINTS_PER_RECORD = 16 * MAX_POINTS
@@ -54,6 +55,8 @@ class Recording:
         self._earlier: Report | None = None
         # When the job ended, by the monotonic clock, if that was not at its last snapshot.
         self.ended = math.inf
+        # The job's first process, then its ancestors.
+        self.lineage_pids: tuple[int, ...] = ()
         self._notes: list[str] = []
         self._totals: dict[str, GpuTotals] = {}
         self.add_gpus(gpus)
@@ -152,9 +155,14 @@ class Recording:
     def busy_seconds(self, uuid: str) -> float:
         return self._totals[uuid].busy_seconds
 
+    def checkpoint(self) -> Report:
+        """The report so far, of a job that goes on."""
+        return replace(self.report(running=True), recorder_process=own_mark())
+
     def report(
         self,
         *,
+        running: bool = False,
         complete: bool = False,
         exit_code: int | None = None,
         signal: int | None = None,
@@ -162,6 +170,7 @@ class Recording:
         judge: Judge | None = None,
     ) -> Report:
         job = replace(self.job, complete=complete, exit_code=exit_code, signal=signal)
+        job = replace(job, running=running)
         clock = self._start[0] - self._start[1] if self._start else 0.0
         if self._start:
             seconds = self._seconds if self.ended == math.inf else max(self.ended - self.began, 0)
@@ -179,6 +188,7 @@ class Recording:
         )
         hosts, notes = (self._host,), tuple(self._notes)
         report = Report(job, self._simulated, (self.run_id,), hosts, gpus=gpus, notes=notes)
+        report = replace(report, lineage_pids=self.lineage_pids)
         if self._start and self._boot_id:
             began = round(self.began, 3)
             report = replace(report, boot_id=self._boot_id, start_monotonic_seconds=began)

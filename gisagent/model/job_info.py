@@ -4,6 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+# The labels that gisagent sets itself. All others are the user's.
+OWN_LABELS = frozenset(
+    {
+        *("scheduler", "slurm_job_id", "sluid", "step_tasks", "partition", "account"),
+        *("array_job_id", "array_task_id", "namespace", "pod", "container_id"),
+        *("recorded_by", "owner", "within", "continues"),
+    }
+)
+TORCHRUN = "torchrun"
+
 
 @dataclass(frozen=True)
 class JobInfo:
@@ -20,7 +30,8 @@ class JobInfo:
     task: int | None = None
     # The hosts that should each give a record: names, or Slurm's lists such as gpu[01-64].
     nodes: tuple[str, ...] = ()
-    # How it was recorded and where it ran, such as {"scheduler": "slurm", "partition": "gpu"}.
+    # How it was recorded and where it ran, such as {"scheduler": "slurm", "partition": "gpu"};
+    # and the user's own labels.
     labels: Mapping[str, str] = field(default_factory=dict)
     start_timestamp_seconds: float | None = None
     end_timestamp_seconds: float | None = None
@@ -29,3 +40,33 @@ class JobInfo:
     signal: int | None = None
     # False while it runs, and for good if its recorder was killed.
     complete: bool = False
+    # It ran at ``end_timestamp_seconds``, and nothing says that it has stopped since.
+    running: bool = False
+    # Only with --record-command: arguments may hold secrets.
+    command: str | None = None
+    # What it is a part of: the ID of the job whose recording holds this one, or `TORCHRUN`.
+    part_of: str | None = None
+    # A selector, CUDA_VISIBLE_DEVICES or Kubernetes chose its GPUs. Else it took all that it saw.
+    gpus_chosen: bool = False
+
+
+def user_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in labels.items() if key not in OWN_LABELS}
+
+
+def array_task(labels: Mapping[str, str]) -> str | None:
+    """The name that squeue shows for a task of an array, such as 4242_7."""
+    if "array_task_id" in labels and "array_job_id" in labels:
+        return f"{labels['array_job_id']}_{labels['array_task_id']}"
+    return None
+
+
+def shown_id(job: JobInfo) -> str:
+    """The ID that its user knows it by."""
+    from_slurm = job.id == job.labels.get("slurm_job_id")
+    return (from_slurm and array_task(job.labels)) or job.id
+
+
+def is_whole_job(job: JobInfo) -> bool:
+    """True for the daemon's record of a Slurm job, a pod or a container, whatever runs in it."""
+    return job.labels.get("owner", "named") != "named"

@@ -195,6 +195,48 @@ class Total(Figures):
     cards_without_energy: int = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """What some runs took of their own GPUs. A GPU's time counts once, however many recorded it."""
+
+    gpu_count: int = 0
+    gpu_seconds: float = 0.0
+    idle_gpu_seconds: float | None = None
+    utilization_ratio: float | None = None
+    sm_activity_ratio: float | None = None
+    # On any one GPU.
+    max_memory_used_bytes: int | None = None
+    # Of a card that others used too, only the runs' share.
+    energy_joules: float | None = None
+    estimated: tuple[str, ...] = ()
+    unseen_seconds: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Usage):
+    """One `job run`, `job start` or `track()` of a job, over all its tasks and nodes."""
+
+    job: JobInfo
+    run_ids: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    """The time that one recording spent in `phase(name)`, however often it entered it."""
+
+    name: str
+    run_id: str
+    task: int | None = None
+    count: int = 0
+    start_timestamp_seconds: float | None = None
+    seconds: float = 0.0
+    energy_joules: float | None = None
+    utilization_ratio: float | None = None
+    max_memory_used_bytes: int | None = None
+    estimated: tuple[str, ...] = ()
+    unseen_seconds: Mapping[str, float] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Report:
     """One recording, or several of one job merged."""
@@ -214,6 +256,14 @@ class Report:
     # The job's start by a clock that never steps, which holds for one boot of one node.
     boot_id: str | None = None
     start_monotonic_seconds: float | None = None
+    runs: tuple[Run, ...] = ()
+    phases: tuple[Phase, ...] = ()
+    # The UUIDs of the GPUs that the job could see, and neither was given nor used.
+    unused_gpus: tuple[str, ...] = ()
+    # Of one recording: the job's first process, then its ancestors.
+    lineage_pids: tuple[int, ...] = ()
+    # Of a checkpoint: the process that wrote it, as `util.process_mark` names it.
+    recorder_process: str | None = None
 
     def to_json(self, *, series: bool = False) -> dict[str, Any]:
         skipped = () if series else ("series",)

@@ -3,26 +3,31 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gisagent.model.job_info import array_task
 from gisagent.model.report import FORMAT_VERSION, Report
 from gisagent.model.report_results import Reason, Verdict
 from gisagent.util.errors import UsageError
+from gisagent.util.process_mark import has_ended
 from gisagent.util.text import printable, quoted, read_text
 from gisagent.util.typed_json import ShapeError, decode, decode_quickly
 
 FORMAT = "gisagent-record"
 MAX_RECORD_BYTES = 8 * 2**20
 MAX_FOLDER_DEPTH = 8
+# A checkpoint comes every 10 s, and NFS may go on showing an old one for a minute.
+STALE_SECONDS = 90
 # How a record starts, unless another program has saved it again.
 _HEAD = f'{{"format":"{FORMAT}","format_version":{FORMAT_VERSION},'
 # The plots' points as we write them. They are most of a record, and of the time to parse it.
 _SERIES = re.compile(r',"series":\{"step_seconds":[0-9.]+,"values":\{[^}]*\}\}')
 _NAME = re.compile(r"gisagent-.+-[0-9a-f]{12}\.json")
-_UNREADABLE_NOTE = "A record of this job could not be read. The totals leave it out."
+UNREADABLE_NOTE = "A record of this job could not be read. The totals leave it out."
 _UNREADABLE = Verdict(
     "inconclusive",
     (Reason("unreadable_record", "a record could not be read", "Copy it again, or run it again."),),
@@ -38,16 +43,20 @@ def read_records(
     paths: Iterable[Path],
     warn: Callable[[str], None],
     *,
-    job_id: str | None = None,
+    job_ids: Collection[str] = (),
     series: bool = False,
 ) -> list[Report]:
-    """The records in these files and folders. A file that is none is named and skipped."""
+    """The records in these files and folders. A file that is none is named and skipped.
+
+    With ``job_ids``, only the records that go by one of them: see `job_names`.
+    """
     found, skipped = [], []
     for path in _files(paths, warn):
         text = ""
         try:
             text = read_text(path, "record", MAX_RECORD_BYTES)
-            found += [(r, _job_clues(path, text)) for r in _parsed(path, text, job_id, series)]
+            records = _parsed(path, text, frozenset(job_ids), series)
+            found += [(_as_of_now(record), _job_clues(path, text)) for record in records]
         except UsageError as error:
             warn(f"skipped: {error}")
             skipped.append((path, _job_clues(path, text)))
@@ -55,6 +64,24 @@ def read_records(
     run_ids = {run_id for record, _ in found for run_id in record.run_ids}
     lost = {c for p, clues in skipped if p.stem.rpartition("-")[2] not in run_ids for c in clues}
     return [record if lost.isdisjoint(clues) else _lacking_one(record) for record, clues in found]
+
+
+def job_names(job_id: object, labels: object) -> list[str]:
+    """Its ID; and for a task of an array, the array's ID and the task's name, such as 4242_7."""
+    names = [job_id]
+    if isinstance(labels, dict) and (task := array_task(labels)):
+        names += [task, labels["array_job_id"]]
+    return [name for name in names if isinstance(name, str)]
+
+
+def _as_of_now(record: Report) -> Report:
+    """A checkpoint says that its job runs. That holds while it is fresh and its recorder lives."""
+    if not record.job.running:
+        return record
+    stale = time.time() - (record.job.end_timestamp_seconds or 0) > STALE_SECONDS
+    if stale or has_ended(record.recorder_process or ""):
+        return replace(record, job=replace(record.job, running=False))
+    return record
 
 
 def _job_clues(path: Path, text: str) -> list[str]:
@@ -65,30 +92,26 @@ def _job_clues(path: Path, text: str) -> list[str]:
 
 
 def _lacking_one(record: Report) -> Report:
-    record = replace(record, notes=(_UNREADABLE_NOTE, *record.notes))
+    record = replace(record, notes=(UNREADABLE_NOTE, *record.notes))
     if record.job.kind == "job":
         return record
     verdict = Verdict.worst(filter(None, (record.verdict, _UNREADABLE)))
     return replace(record, verdict=verdict)
 
 
-def _parsed(path: Path, text: str, job_id: str | None, series: bool) -> list[Report]:
+def _parsed(path: Path, text: str, job_ids: frozenset[str], series: bool) -> list[Report]:
     """The file's record, or none if it is of another job."""
     text = text if series else _SERIES.sub("", text)
     if text.startswith(_HEAD) and (report := decode_quickly(Report, text)):
-        return [report] if job_id in (None, *_names(vars(report.job))) else []
+        return [report] if _wanted(vars(report.job), job_ids) else []
     data = _load(path, text)
     job = data.get("job")
-    wanted = not isinstance(job, dict) or job_id in (None, *_names(job))
+    wanted = not isinstance(job, dict) or _wanted(job, job_ids)
     return [_decoded(path, data)] if wanted else []
 
 
-def _names(job: dict[str, Any]) -> list[object]:
-    """Its ID, and for a task of an array the name that squeue shows, such as 4242_7."""
-    labels = job.get("labels")
-    if isinstance(labels, dict) and "array_task_id" in labels:
-        return [job.get("id"), f"{labels.get('array_job_id')}_{labels['array_task_id']}"]
-    return [job.get("id")]
+def _wanted(job: dict[str, Any], job_ids: frozenset[str]) -> bool:
+    return not job_ids or not job_ids.isdisjoint(job_names(job.get("id"), job.get("labels")))
 
 
 def _load(path: Path, text: str) -> dict[str, Any]:

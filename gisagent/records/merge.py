@@ -4,26 +4,30 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from itertools import islice
 from typing import Any
 
-from gisagent.model.job_info import JobInfo
-from gisagent.model.report import MAX_NOTES, GpuReport, Report
+from gisagent.model.job_info import OWN_LABELS, TORCHRUN, JobInfo, is_whole_job
+from gisagent.model.report import MAX_NOTES, GpuReport, Report, Run
 from gisagent.model.report_results import Reason, Verdict
 from gisagent.records.combine import combine
 from gisagent.records.figures import known_max
+from gisagent.records.files import UNREADABLE_NOTE
+from gisagent.records.parts import mark_parts
+from gisagent.records.runs import split_into_runs
 from gisagent.records.spans import Span, held, length, union
 from gisagent.records.summary import summarise
 from gisagent.util.errors import UsageError
 from gisagent.util.hostlist import MAX_NODES, expand_hostlist
 from gisagent.util.text import quoted
-from gisagent.util.words import some
+from gisagent.util.words import natural, some
 
 _LEFT_OUT = (
     "Some recordings are left out: they are only in a merged record that repeats others. "
     "Report that file alone to see them."
 )
+_TASKS_LEFT_OUT = "The totals leave out any GPU that only the others saw."
 _CLOCK_STEPPED = (
     "The clock of {} was changed during the job. Later times are shown by its earlier setting."
 )
@@ -35,8 +39,18 @@ _STALE = (
 )
 
 
-def merge(records: Iterable[Report]) -> list[Report]:
-    """Oldest job first. Simulated and real records are never shown together."""
+@dataclass(frozen=True)
+class MergedJob:
+    report: Report
+    # A report for each of its runs.
+    runs: Sequence[Report]
+
+
+def merge(records: Iterable[Report], since: float = -math.inf) -> list[MergedJob]:
+    """Oldest job first, without the runs that ended before ``since``.
+
+    Simulated and real records are never shown together.
+    """
     distinct = _distinct(records)
     kinds = {record.simulated: record for record in distinct}
     if len(kinds) > 1:
@@ -45,9 +59,29 @@ def merge(records: Iterable[Report]) -> list[Report]:
             f"{quoted(kinds[False].job.id)} a real one. Keep the two kinds in separate folders."
         )
     jobs = defaultdict(list)
-    for record in sorted(distinct, key=_started):
+    for record in mark_parts(sorted(distinct, key=_started)):
         jobs[_identity(record.job)].append(record)
-    return [_merged(_on_one_clock(parts)) for parts in jobs.values()]
+    merged = []
+    for parts in jobs.values():
+        runs = split_into_runs(_on_one_clock(parts))
+        if recent := [run for run in runs if max(map(_end, run)) >= since]:
+            merged.append(_merged_job(recent))
+    return merged
+
+
+def is_about_lost_records(note: str) -> bool:
+    return note.endswith((UNREADABLE_NOTE, _LEFT_OUT, _TASKS_LEFT_OUT))
+
+
+def _merged_job(runs: Sequence[Sequence[Report]]) -> MergedJob:
+    # A report that was merged before still lists its runs, which its figures no longer show.
+    reports = [_merged(run, run[0].runs if run[0].runs[1:] else ()) for run in runs]
+    if len(reports) == 1:
+        return MergedJob(reports[0], reports)
+    records = sorted((record for run in runs for record in run), key=_started)
+    listed = (run for report in reports for run in report.runs)
+    in_order = sorted(listed, key=lambda run: run.job.start_timestamp_seconds or 0)
+    return MergedJob(_merged(records, tuple(in_order)), reports)
 
 
 def _distinct(records: Iterable[Report]) -> list[Report]:
@@ -88,6 +122,8 @@ def _identity(job: JobInfo) -> tuple[object, ...]:
 
 def _on_one_clock(records: Sequence[Report]) -> list[Report]:
     """Undo a step of a node's wall clock that hides an overlap of recordings, or makes one up."""
+    if len(records) == 1:
+        return list(records)
     aligned = []
     # For each boot of a node: the wall clock less the monotonic one, and the latest end.
     boots: dict[object, tuple[float, float]] = {}
@@ -123,7 +159,8 @@ def _started(record: Report) -> tuple[float, tuple[str, ...]]:
     return record.job.start_timestamp_seconds or 0, record.run_ids
 
 
-def _merged(records: Sequence[Report]) -> Report:
+def _merged(records: Sequence[Report], runs: tuple[Run, ...]) -> Report:
+    """``runs``: none if the records are of one run."""
     by_gpu: defaultdict[object, list[GpuReport]] = defaultdict(list)
     named = {host for record in records for host in record.hosts}
     for record in records:
@@ -131,7 +168,7 @@ def _merged(records: Sequence[Report]) -> Report:
             # A UUID is one card, also where containers give its node several names.
             by_gpu[gpu.uuid or (gpu.host, gpu.bus_id)].append(gpu)
             named.add(gpu.host)
-    hosts = sorted(named, key=_natural)
+    hosts = sorted(named, key=natural)
     place = {host: number for number, host in enumerate(hosts)}
     gpus = sorted(map(combine, by_gpu.values()), key=lambda g: (place[g.host], g.bus_id or ""))
     verdicts = [record.verdict for record in records if record.verdict]
@@ -142,9 +179,11 @@ def _merged(records: Sequence[Report]) -> Report:
         verdicts.append(Verdict("inconclusive", (reason,)))
     one_boot = len({(record.boot_id, record.hosts) for record in records}) == 1
     notes |= dict.fromkeys(note for record in records for note in record.notes)
+    alone = records[0] if len(records) == 1 else None
+    job = alone.job if alone else replace(_job([r.job for r in records]), seconds=_seconds(records))
     return summarise(
         Report(
-            job=replace(_job([record.job for record in records]), seconds=_seconds(records)),
+            job=replace(job, name=_name_of_runs(runs)) if runs else job,
             simulated=records[0].simulated,
             run_ids=tuple(run_id for record in records for run_id in record.run_ids),
             hosts=tuple(hosts),
@@ -154,14 +193,25 @@ def _merged(records: Sequence[Report]) -> Report:
             notes=tuple(notes)[:MAX_NOTES],
             boot_id=records[0].boot_id if one_boot else None,
             start_monotonic_seconds=records[0].start_monotonic_seconds if one_boot else None,
+            runs=runs,
+            phases=tuple(phase for record in records for phase in record.phases),
+            lineage_pids=alone.lineage_pids if alone else (),
         )
     )
 
 
+def _name_of_runs(runs: Sequence[Run]) -> str | None:
+    """No one run's name stands for the others. Slurm's name for the whole job does."""
+    whole = [run for run in runs if is_whole_job(run.job)]
+    outer = [run for run in runs if not run.job.part_of]
+    for some_runs in (whole, outer, runs):
+        if names := list(dict.fromkeys(run.job.name for run in some_runs if run.job.name)):
+            return some(names, 3)
+    return None
+
+
 def _seconds(records: Sequence[Report]) -> float | None:
     """The time in any of the records. Only its GPUs show the gaps of one that was merged before."""
-    if len(records) == 1:
-        return records[0].job.seconds
     spans: list[Span] = []
     for record in records:
         start, end = record.job.start_timestamp_seconds, record.job.end_timestamp_seconds
@@ -179,6 +229,10 @@ def _job(parts: Sequence[JobInfo]) -> JobInfo:
     ending = next((part for part in known if part.exit_code or part.signal), known[-1])
     starts = (part.start_timestamp_seconds for part in parts)
     first = parts[0]
+    outer = [part for part in parts if not part.part_of]
+    commands = {part.command for part in outer or parts}
+    # The ranks of a torchrun launch are its parts; together they are no part of anything.
+    in_part = not outer and not (first.part_of == TORCHRUN and len({p.task for p in parts}) > 1)
     return replace(
         first,
         name=next((part.name for part in parts if part.name), None),
@@ -187,13 +241,24 @@ def _job(parts: Sequence[JobInfo]) -> JobInfo:
         step=first.step if all(part.step == first.step for part in parts) else None,
         task=first.task if all(part.task == first.task for part in parts) else None,
         nodes=tuple(dict.fromkeys(listed for part in parts for listed in part.nodes)),
-        labels={name: value for part in reversed(parts) for name, value in part.labels.items()},
+        labels=agreed_labels(parts),
         start_timestamp_seconds=min(filter(None, starts), default=None),
         end_timestamp_seconds=known_max(part.end_timestamp_seconds for part in parts),
         exit_code=ending.exit_code,
         signal=ending.signal,
         complete=all(part.complete for part in parts),
+        running=any(part.running for part in parts),
+        command=commands.pop() if len(commands) == 1 else None,
+        part_of=first.part_of if in_part else None,
+        gpus_chosen=all(part.gpus_chosen for part in outer or parts),
     )
+
+
+def agreed_labels(parts: Sequence[JobInfo]) -> dict[str, str]:
+    """The first value of each label, without the user's labels that have several values."""
+    labels = {key: value for part in reversed(parts) for key, value in part.labels.items()}
+    disputed = {key for part in parts for key, value in part.labels.items() if value != labels[key]}
+    return {key: value for key, value in labels.items() if key in OWN_LABELS or key not in disputed}
 
 
 def _missing_nodes(records: Sequence[Report]) -> tuple[str, ...]:
@@ -210,7 +275,7 @@ def _missing_nodes(records: Sequence[Report]) -> tuple[str, ...]:
     # A few bytes can name any number of nodes.
     most = MAX_NODES + 10 * len(records)
     missing = {n for restart, n in islice(expected, most) if (restart, n.lower()) not in found}
-    return tuple(sorted(missing, key=_natural))
+    return tuple(sorted(missing, key=natural))
 
 
 def _missing_tasks(records: Sequence[Report]) -> Iterator[str]:
@@ -230,10 +295,5 @@ def _missing_tasks(records: Sequence[Report]) -> Iterator[str]:
         if re.fullmatch(r"[0-9]{1,9}", count) and len(tasks) < int(count):
             yield (
                 f"Only {len(tasks):,} of the {int(count):,} tasks of step {step} gave a record. "
-                "The totals leave out any GPU that only the others saw."
+                f"{_TASKS_LEFT_OUT}"
             )
-
-
-def _natural(name: str) -> str:
-    """So that node2 stands before node10."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name)

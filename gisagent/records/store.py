@@ -67,7 +67,7 @@ def find_records(
         glob.escape(str(folder or ".")),
     )
     paths = [Path(path) for place in places for path in glob.glob(f"{place}/{_RECORDS}")]
-    records = read_records(paths, warn, job_id=job_id)
+    records = read_records(paths, warn, job_ids=() if job_id is None else [job_id])
     return [record for record in records if record.simulated == settings.simulated]
 
 
@@ -141,7 +141,7 @@ class RecordStore:
             waiting = [report for report in self._unwritten.values() if report.job.id == job_id]
         folders = (self.folder / (_folder_name(job_id) + ending) for ending in ("", _NAMED))
         existing = [folder for folder in folders if folder.is_dir()]
-        stored = read_records(existing, self._warn, job_id=job_id, series=True)
+        stored = read_records(existing, self._warn, job_ids=[job_id], series=True)
         return list({report.run_ids: report for report in (*stored, *waiting)}.values())
 
     def latest(self, count: int) -> list[Report]:

@@ -1,10 +1,12 @@
-"""Derives a report's total and verdict from its GPUs."""
+"""Derives a report's total, verdict and run from its GPUs."""
 
 from dataclasses import replace
 
-from gisagent.model.report import GpuReport, Report
+from gisagent.model.report import GpuReport, Report, Run
 from gisagent.model.report_results import Reason, Verdict
+from gisagent.records.ownership import own_gpus, unused_gpus
 from gisagent.records.total import total_of
+from gisagent.records.usage import usage_of
 
 _UNJUDGED = Verdict(
     "inconclusive",
@@ -17,9 +19,16 @@ _UNJUDGED = Verdict(
 
 
 def summarise(report: Report) -> Report:
+    """A report that lists no runs is one run."""
     if report.job.kind != "job" or report.verdict or any(gpu.verdict for gpu in report.gpus):
         report = _with_verdict(report)
-    return replace(report, total=total_of(report.gpus))
+    if unused := unused_gpus(report.job, report.gpus):
+        report = replace(report, unused_gpus=unused)
+    return replace(report, total=total_of(report.gpus), runs=report.runs or (_as_run(report),))
+
+
+def _as_run(report: Report) -> Run:
+    return Run(job=report.job, run_ids=report.run_ids, **vars(usage_of(own_gpus(report))))
 
 
 def _with_verdict(report: Report) -> Report:

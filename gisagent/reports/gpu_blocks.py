@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from gisagent.insight import marks
-from gisagent.model.report import SLOWDOWNS, DcgmFigures, Figures, GpuReport, Range
+from gisagent.model.report import SLOWDOWNS, DcgmFigures, Figures, GpuReport, Phase, Range, Usage
 from gisagent.reports.blocks import Block, Table, without_empty_columns
 from gisagent.util.words import UNKNOWN, duration, percent, plural, scaled, size
 
@@ -30,7 +30,7 @@ def count(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:,.0f}"
 
 
-def joules(figures: Figures, key: str = "energy_joules") -> str:
+def joules(figures: Figures | Usage | Phase, key: str = "energy_joules") -> str:
     return marks.marked(figures, key, scaled(getattr(figures, key), "J"))
 
 

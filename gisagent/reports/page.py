@@ -6,10 +6,20 @@ from pathlib import Path
 
 from gisagent import __version__
 from gisagent.model.report import Range, Report
-from gisagent.records.labels import gpu_labels
+from gisagent.records.ownership import own_total
 from gisagent.reports.blocks import Block, Remarks, Table, Tone
-from gisagent.reports.gpu_blocks import gpu_facts, gpu_tables, joules, watts
-from gisagent.reports.job_blocks import MAX_GPU_ROWS, ending, facts, findings, overview, title
+from gisagent.reports.gpu_blocks import gpu_facts, gpu_tables, watts
+from gisagent.reports.groups import GroupTable
+from gisagent.reports.job_blocks import (
+    MAX_GPU_ROWS,
+    ending,
+    facts,
+    findings,
+    labelled_gpus,
+    overview,
+    own_energy,
+    title,
+)
 from gisagent.reports.plots import plots
 from gisagent.reports.ranking import Ranking
 from gisagent.reports.result_blocks import (
@@ -19,6 +29,7 @@ from gisagent.reports.result_blocks import (
     verdict_line,
 )
 from gisagent.reports.text import SIMULATED
+from gisagent.reports.usage_blocks import group_block, group_title, phase_blocks, run_blocks
 from gisagent.util.text import printable
 from gisagent.util.words import duration, percent, plural, size
 
@@ -29,9 +40,16 @@ _TONES: dict[str, Tone] = {
 }
 
 
-def as_html(reports: Sequence[Report], rankings: Sequence[Ranking]) -> str:
+def as_html(
+    reports: Sequence[Report], rankings: Sequence[Ranking], table: GroupTable | None = None
+) -> str:
     name = title(reports[0]) if len(reports) == 1 else plural(len(reports), "job")
-    body = [f'<p class="banner">{SIMULATED}</p>'] if any(r.simulated for r in reports) else []
+    simulated = any(report.simulated for report in reports) or (table and table.simulated)
+    body = [f'<p class="banner">{SIMULATED}</p>'] if simulated else []
+    if table:
+        name = name if reports else group_title(table)
+        rows = f"<section>{_block(group_block(table))}</section>"
+        body.append(f"<article><h1>{_text(group_title(table))}</h1>{rows}</article>")
     if len(reports) > 1:
         links = (f'<a href="#job{n}">{_text(title(r))}</a>' for n, r in enumerate(reports))
         body.append(f"<nav>{''.join(links)}</nav>")
@@ -54,27 +72,28 @@ def as_html(reports: Sequence[Report], rankings: Sequence[Ranking]) -> str:
 
 
 def _job(report: Report) -> Iterator[str]:
-    job, total = report.job, report.total
-    failed = job.exit_code or job.signal
-    state = _badge(ending(job), "bad" if failed else "plain" if job.complete else "warning")
+    job, total = report.job, own_total(report)
+    failed, sound = job.exit_code or job.signal, job.complete or job.running
+    state = _badge(ending(job), "bad" if failed else "plain" if sound else "warning")
     if report.verdict:
         state = _badge(verdict_line(report), _TONES[report.verdict.result])
     yield f"<header><h1>{_text(title(report))}</h1>{state}</header>"
     tiles = {
         "Duration": duration(job.seconds),
-        "GPUs": f"{total.gpu_count:,}",
-        "Energy": joules(total),
+        "GPUs": f"{total.gpu_count:,}" + f" of {len(report.gpus):,}" * bool(report.unused_gpus),
+        "Energy": own_energy(report, total),
         "Mean power": watts((total.power_watts or Range()).avg),
         "Busy time": percent((total.utilization_ratio or Range()).avg),
         "Peak memory": size(total.max_memory_used_bytes),
     }
     yield _facts(tiles.items(), "tiles")
     yield f"<section>{_facts(facts(report), 'facts wide')}</section>"
-    yield _sections([*verdict_blocks(report), *result_tables(report), *findings(report)])
+    yield _sections([*verdict_blocks(report), *result_tables(report), *run_blocks(report)])
+    yield _sections([*phase_blocks(report), *findings(report)])
     yield plots(report)
     yield _sections(overview(report))
     if len(report.gpus) <= MAX_GPU_ROWS:
-        for label, gpu in zip(gpu_labels(report.gpus), report.gpus, strict=True):
+        for label, gpu in labelled_gpus(report):
             outcome = gpu.verdict.result if gpu.verdict else gpu.health.state
             badge = _badge(outcome, _TONES.get(outcome, "plain"))
             yield (

@@ -1,14 +1,20 @@
-"""Reports as CSV: a row for each GPU of each job, with the same columns every time."""
+"""Reports as CSV. Only the columns of users' labels, which come last, vary between files."""
 
 import csv
 import io
+import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, replace
+from itertools import chain
 from operator import attrgetter
 
 from gisagent.model.gpu_map import Indices
+from gisagent.model.job_info import user_labels
 from gisagent.model.report import ERROR_COUNTS, RANGES, SLOWDOWNS, GpuReport, Report
+from gisagent.reports.groups import GroupTable
+from gisagent.reports.rows import SLURM_LABELS, Row, flat, label_cells, label_keys, sample_rows
+from gisagent.util.errors import UsageError
 from gisagent.util.text import printable
 
 _JOB = ("id", "name", "kind", "user", "cluster", "restart", "exit_code", "signal", "complete")
@@ -40,23 +46,79 @@ COLUMNS = (
     *(f"job_{name}" for name in _JOB),
     "simulated",
     *(path.removesuffix(".value").replace(".", "_") for path in _GPU),
+    *(f"job_{name}" for name in (*SLURM_LABELS, "labels", "command", "part_of", "running", "runs")),
+    "unused",
 )
+_GROUP = (
+    *("key", "name", "part_of", "jobs", "runs", "exit_codes"),
+    *("start_timestamp_seconds", "end_timestamp_seconds", "gpu_count", "gpu_seconds"),
+    *("idle_gpu_seconds", "utilization_ratio", "sm_activity_ratio", "max_memory_used_bytes"),
+    *("energy_joules", "estimated", "unseen_seconds"),
+)
+GROUP_COLUMNS = (*_GROUP, "is_total", "simulated", *SLURM_LABELS, "labels")
 
 
 def as_csv(reports: Sequence[Report]) -> str:
+    """A row for each GPU of each job."""
+    keys = label_keys(report.job.labels for report in reports)
+    return _written([*COLUMNS, *label_cells({}, keys)], _gpu_cells(reports, keys))
+
+
+def gpu_rows(reports: Sequence[Report]) -> Iterator[Row]:
+    """The rows of `as_csv`."""
+    keys = label_keys(report.job.labels for report in reports)
+    header = [*COLUMNS, *label_cells({}, keys)]
+    return (dict(zip(header, map(flat, row), strict=True)) for row in _gpu_cells(reports, keys))
+
+
+def groups_as_csv(table: GroupTable) -> str:
+    """A row for each group, and the total's."""
+    keys = label_keys(group.labels for group in table.groups)
+    total = replace(table.total, key="total")
+    rows = (
+        [
+            *attrgetter(*_GROUP)(group),
+            *(group is total, table.simulated),
+            *_label_cells(group.labels),
+            *label_cells(group.labels, keys).values(),
+        ]
+        for group in (*table.groups, total)
+    )
+    return _written([*GROUP_COLUMNS, *label_cells({}, keys)], rows)
+
+
+def series_as_csv(reports: Sequence[Report]) -> str:
+    rows = sample_rows(reports)
+    if (first := next(rows, None)) is None:
+        raise UsageError("these records hold no readings over time. Leave out --series.")
+    return _written(first, (row.values() for row in chain([first], rows)))
+
+
+def _written(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(COLUMNS)
-    paths = [path.split(".") for path in _GPU]
-    for report in reports:
-        job = [*map(_cell, attrgetter(*_JOB)(report.job)), _cell(report.simulated)]
-        writer.writerows([*job, *(_cell(_at(gpu, path)) for path in paths)] for gpu in report.gpus)
-        if not report.gpus:
-            writer.writerow([*job, *[""] * len(paths)])
+    writer.writerows(map(_cell, row) for row in chain([header], rows))
     return out.getvalue()
 
 
-def _at(gpu: GpuReport, path: Sequence[str]) -> object:
+def _gpu_cells(reports: Sequence[Report], keys: Sequence[str]) -> Iterator[list[object]]:
+    paths = [path.split(".") for path in _GPU]
+    for report in reports:
+        job = report.job
+        before = [*attrgetter(*_JOB)(job), report.simulated]
+        after = [*_label_cells(job.labels), job.command, job.part_of, job.running, len(report.runs)]
+        labels = label_cells(job.labels, keys).values()
+        for gpu in report.gpus or [None]:
+            unused = gpu and gpu.uuid in report.unused_gpus
+            yield [*before, *(_at(gpu, path) for path in paths), *after, unused, *labels]
+
+
+def _label_cells(labels: Mapping[str, str]) -> list[object]:
+    own = user_labels(labels)
+    return [*map(labels.get, SLURM_LABELS), json.dumps(own, ensure_ascii=False) if own else None]
+
+
+def _at(gpu: GpuReport | None, path: Sequence[str]) -> object:
     value: object = gpu
     for name in path:
         if value is None:
@@ -68,10 +130,8 @@ def _at(gpu: GpuReport, path: Sequence[str]) -> object:
 def _cell(value: object) -> object:
     if isinstance(value, bool):
         return "true" if value else "false"
-    if isinstance(value, Mapping):
-        value = tuple(f"{name}:{item}" for name, item in value.items())
-    if isinstance(value, tuple):
-        value = " ".join(value)
-    if isinstance(value, str):
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value := flat(value), str):
         return _FORMULA.sub(r"\1'", printable(value))
     return value

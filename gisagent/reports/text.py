@@ -5,10 +5,11 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 from gisagent.model.report import Range, Report
-from gisagent.records.labels import gpu_labels
+from gisagent.records.ownership import own_total
 from gisagent.reports.blocks import Block, Remarks, Table
-from gisagent.reports.gpu_blocks import gpu_facts, gpu_tables, joules
-from gisagent.reports.job_blocks import facts, findings, overview, title
+from gisagent.reports.gpu_blocks import gpu_facts, gpu_tables
+from gisagent.reports.groups import GroupTable
+from gisagent.reports.job_blocks import facts, findings, labelled_gpus, overview, own_energy, title
 from gisagent.reports.ranking import Ranking
 from gisagent.reports.result_blocks import (
     ranking_blocks,
@@ -16,6 +17,7 @@ from gisagent.reports.result_blocks import (
     verdict_blocks,
     verdict_line,
 )
+from gisagent.reports.usage_blocks import group_block, group_title, phase_blocks, run_blocks
 from gisagent.util.text import printable
 from gisagent.util.words import duration, percent, plural, size
 
@@ -25,13 +27,19 @@ SIMULATED = "SIMULATED: these figures come from the simulator, not from a GPU."
 _MARKS = {"bad": "!", "warning": "*", "good": "-", "plain": "-"}
 
 
-def as_text(reports: Sequence[Report], rankings: Sequence[Ranking]) -> str:
+def as_text(
+    reports: Sequence[Report], rankings: Sequence[Ranking], table: GroupTable | None = None
+) -> str:
     parts = [
         job_text(report, details=report.job.kind == "job" or not rankings) for report in reports
     ]
     if rankings:
         head = ["Across the nodes", "=" * 16, *([SIMULATED] if reports[0].simulated else [])]
         parts.insert(0, _paragraphs([head, *map(_block, ranking_blocks(rankings))]))
+    if table:
+        heading = printable(group_title(table))
+        head = [heading, "=" * min(_width(heading), WIDTH), *[SIMULATED] * table.simulated]
+        parts.insert(0, _paragraphs([head, _block(group_block(table))]))
     return "\n".join(parts)
 
 
@@ -40,11 +48,12 @@ def job_text(report: Report, *, details: bool = True) -> str:
     heading = printable(title(report))
     verdict = [("Verdict", line)] if (line := verdict_line(report)) else []
     head = [heading, "=" * min(_width(heading), WIDTH), *([SIMULATED] if report.simulated else [])]
-    blocks = [*verdict_blocks(report), *result_tables(report), *findings(report)]
+    blocks = [*verdict_blocks(report), *result_tables(report), *run_blocks(report)]
+    blocks += [*phase_blocks(report), *findings(report)]
     blocks += overview(report) if details or report.job.kind == "job" else ()
     parts = [[*head, *_facts(verdict + facts(report), "")], *map(_block, blocks)]
     if details and len(report.gpus) <= MAX_DETAILED_GPUS:
-        for label, gpu in zip(gpu_labels(report.gpus), report.gpus, strict=True):
+        for label, gpu in labelled_gpus(report)[: len(report.gpus) - len(report.unused_gpus)]:
             heading = printable(f"{label}: {gpu.name}" if gpu.name else label)
             rule = "-" * min(_width(heading), WIDTH)
             parts += [[heading, rule, *_facts(gpu_facts(gpu), "  ")], *map(_block, gpu_tables(gpu))]
@@ -52,11 +61,12 @@ def job_text(report: Report, *, details: bool = True) -> str:
 
 
 def summary_line(report: Report) -> str:
-    total = report.total
+    total = own_total(report)
+    used = f"{total.gpu_count:,} of " if report.unused_gpus else ""
     parts = [
         verdict_line(report),
-        f"{plural(total.gpu_count, 'GPU')} for {duration(report.job.seconds)}",
-        total.energy_joules is not None and joules(total),
+        f"{used}{plural(report.total.gpu_count, 'GPU')} for {duration(report.job.seconds)}",
+        total.energy_joules is not None and own_energy(report, total),
         (busy := (total.utilization_ratio or Range()).avg) is not None and f"{percent(busy)} busy",
         total.max_memory_used_bytes is not None and f"peak {size(total.max_memory_used_bytes)}",
         bool(report.findings) and plural(len(report.findings), "finding"),

@@ -127,7 +127,7 @@ class JobRegistry:
         now = time.monotonic()
         for job in self.running.values():
             if job.series.gpus and self._checkpoints.is_due(job, now):
-                self.store.keep(job.recording.report())
+                self.store.keep(job.recording.checkpoint())
         if self._must_save and not self._restoring:
             self._must_save = False
             text = saved_text(self.running.values(), self._boot)
@@ -169,7 +169,7 @@ class JobRegistry:
             # For one job at a time, so that a long list never holds up the loop.
             with self.lock:
                 if not job.ended:
-                    records[job.recording.run_id,] = job.recording.report()
+                    records[job.recording.run_id,] = job.recording.checkpoint()
         reports = job_reports(
             _our_part(each) for each in records.values() if uid in (None, each.job.uid)
         )

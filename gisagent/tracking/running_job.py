@@ -63,6 +63,7 @@ class RunningJob:
         }
         labels = {key: text for key, text in (labels | ours).items() if text is not None}
         name = info.name and info.name[:MAX_NAME_CHARACTERS]
+        info = replace(info, command=None, part_of=None)
         self.recording.job = replace(info, id=self.owner.id, kind="job", name=name, labels=labels)
 
     def record(self, gpus: Iterable[Gpu]) -> None:
@@ -108,10 +109,13 @@ class RunningJob:
         elif self.ended:
             gpus = tuple(replace(gpu, processes=0, memory_used_bytes=0) for gpu in gpus)
         # Another kind's labels are its user's to choose.
-        labels = info.labels if self.owner.kind == "pod" else {}
-        names = info.user, info.name, labels.get("namespace"), labels.get("pod")
+        pod, slurm = (info.labels if self.owner.kind == kind else {} for kind in ("pod", "slurm"))
+        names = info.user, info.name, pod.get("namespace"), pod.get("pod")
+        billing = slurm.get("account"), slurm.get("partition")
         series = self.series
-        return JobRow(series.id, self.owner.kind, not self.ended, series.start, gpus, *names)
+        return JobRow(
+            series.id, self.owner.kind, not self.ended, series.start, gpus, *names, *billing
+        )
 
 
 def _pids(groups: Iterable[Sequence[GpuProcess]]) -> set[int]:

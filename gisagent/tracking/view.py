@@ -35,6 +35,8 @@ class JobRow:
     name: str | None = None
     namespace: str | None = None
     pod: str | None = None
+    account: str | None = None
+    partition: str | None = None
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def storable(text: str) -> str:
+    """Escape the bytes that are not UTF-8, which would come back from a record as other text."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def quoted(value: object) -> str:
     """A user's value as it stands in a message: quoted, escaped and short."""
     text = str(value)

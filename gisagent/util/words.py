@@ -1,5 +1,8 @@
 """Formats quantities and lists for display."""
 
+import re
+import signal
+import time
 from collections.abc import Sequence
 
 UNKNOWN = "-"
@@ -40,6 +43,29 @@ def duration(seconds: float | None) -> str:
     if hours >= 48:
         return f"{hours // 24:,} d {hours % 24} h"
     return f"{hours} h {minutes:02} min" if hours else f"{minutes} min {rest:02} s"
+
+
+def local_time(timestamp: float | None, layout: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
+    try:
+        return UNKNOWN if timestamp is None else time.strftime(layout, time.localtime(timestamp))
+    except (OverflowError, OSError, ValueError):
+        return UNKNOWN
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def natural(name: str) -> str:
+    """A sort key by which node2 stands before node10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name)
 
 
 def plural(count: int, noun: str) -> str:

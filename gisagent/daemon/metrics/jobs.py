@@ -21,10 +21,11 @@ def collect_jobs(inputs: ScrapeInputs) -> Iterator[Metric]:
         "gisagent_job_start_timestamp_seconds", "job_id", "When the job's recording began.",
         ((job.job_id, job.start) for job in jobs))
     yield metric(
-        "gisagent_job_gpu_info", "job_id uuid kind user job_name namespace pod container",
+        "gisagent_job_gpu_info",
+        "job_id uuid kind user job_name namespace pod container account partition",
         "A job holds, or lately held, this card or slice.",
         ((job.job_id, gpu.uuid, job.kind, job.user, job.name, job.namespace, job.pod,
-          gpu.container, 1) for job, gpu in held))
+          gpu.container, job.account, job.partition, 1) for job, gpu in held))
     # Each of these serves the attribute of JobGpuRow that it is named after.
     for stem, pairs, text in (
         ("energy_joules_total", held, "The job's share of the card's energy."),

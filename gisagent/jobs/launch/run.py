@@ -52,8 +52,13 @@ def identify_run(
     return job, slurm_job_id() if job_id is None or launches else None
 
 
-def run_recorded(plan: Plan, words: list[str], all_nodes: bool, say: Say) -> NoReturn:
-    """Exits as the command does. Only bad usage keeps the command from running."""
+def run_recorded(
+    plan: Plan, words: list[str], say: Say, *, all_nodes: bool, summary: bool
+) -> NoReturn:
+    """Exits as the command does. Only bad usage keeps the command from running.
+
+    ``summary``: sum up at the end also where stderr is no terminal.
+    """
     all_nodes = _has_other_nodes(plan, words, all_nodes, say) and all_nodes
     _check_simulation(plan.settings)
     say = _naming_low_limits(say)
@@ -82,7 +87,9 @@ def run_recorded(plan: Plan, words: list[str], all_nodes: bool, say: Say) -> NoR
         if plan.selector and not recorder.wait_for(messages.DcgmAnswered, 0):
             began = -math.inf  # The engine is frozen, and was waited for at the start.
         # On all nodes, one that never started must not cost the others their last reading.
-        _finish(recorder, status, None if all_nodes else began, last, say)
+        finished = _finish(recorder, status, None if all_nodes else began, last, say)
+        if finished and recorder.summary and (summary or os.isatty(2)):
+            _briefly(say, "gisagent", recorder.summary)
     exit_like(status)
 
 
@@ -132,7 +139,8 @@ def _wait_for_first_reading(recorder: RecorderProcess, plan: Plan, all_nodes: bo
 
 def _finish(
     recorder: RecorderProcess, status: int, began: float | None, limit: float, say: Say
-) -> None:
+) -> bool:
+    """True if the recorder finished in time."""
     now = time.monotonic()
     code, number = (status, None) if status >= 0 else (None, -status)
     recorder.channel.send(messages.Ended(now, code, number))
@@ -142,8 +150,8 @@ def _finish(
         state = "is left to finish alone" if started else "has recorded nothing so far"
         text = f"the recorder is slow or stuck, and {state}. Try `gisagent doctor`."
         _briefly(say, "warning", text)
-    elif recorder.summary and os.isatty(2):
-        _briefly(say, "gisagent", recorder.summary)
+        return False
+    return True
 
 
 def _has_other_nodes(plan: Plan, words: list[str], all_nodes: bool, say: Say) -> bool:

@@ -1,6 +1,6 @@
 """Attributes the driver's processes to a job."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gisagent.owners.process import GpuPids, Process, read_process
@@ -39,14 +39,13 @@ def claims(machine: Machine, is_ours: Callable[[Process], bool]) -> Identify:
 def descends_from(machine: Machine, pid: int) -> Callable[[Process], bool]:
     """A test that is true for this process and its descendants."""
 
-    def is_ours(process: Process) -> bool:
-        ancestor: Process | None = process
-        for _ in range(MAX_GENERATIONS):
-            if ancestor is None:
-                break
-            if ancestor.pid == pid:
-                return True
-            ancestor = read_process(machine, ancestor.parent)
-        return False
+    return lambda process: pid in lineage(machine, process)
 
-    return is_ours
+
+def lineage(machine: Machine, process: Process | None) -> Iterator[int]:
+    """The PIDs of a process and of its ancestors."""
+    for _ in range(MAX_GENERATIONS):
+        if process is None:
+            return
+        yield process.pid
+        process = read_process(machine, process.parent)
