@@ -79,11 +79,17 @@ def with_counts(
     return replace(gpu, stretches=kept) if kept else gpu
 
 
-def stretches_of(gpu: GpuReport) -> dict[str, Sequence[Stretch]]:
-    """The stretches that `with_counts` was given, or the nearest that an older record allows."""
-    sums = {name: getattr(gpu, name) for name in (ENERGY, *ERROR_COUNTS)}
-    sums |= {name: total.get("growth") for name, total in gpu.readings.items()}
-    sums |= {XIDS: None if gpu.xids is None else 0, SAMPLES: gpu.samples}
+def stretches_of(gpu: GpuReport, *, errors: bool = True) -> dict[str, Sequence[Stretch]]:
+    """The stretches that `with_counts` was given, or the nearest that an older record allows.
+
+    Without ``errors``, only those of the energy and of the samples.
+    """
+    sums = {ENERGY: gpu.energy_joules}
+    if errors:
+        sums |= {name: getattr(gpu, name) for name in ERROR_COUNTS}
+        sums |= {name: total.get("growth") for name, total in gpu.readings.items()}
+        sums[XIDS] = None if gpu.xids is None else 0
+    sums[SAMPLES] = gpu.samples
     spans = own_spans(gpu)
     whole = sum(end - start for start, end in spans)
     # An older record says for how long it was blind, and not when: the end is the likeliest.
@@ -98,7 +104,7 @@ def stretches_of(gpu: GpuReport) -> dict[str, Sequence[Stretch]]:
                 Stretch(a, a + (b - a) * part, growth * ((b - a) / whole if whole > 0 else 1), last)
                 for a, b in spans
             ]
-    return found | dict(gpu.stretches)
+    return found | {name: own for name, own in gpu.stretches.items() if errors or name in sums}
 
 
 def xids_of(gpu: GpuReport) -> Sequence[XidEvent]:

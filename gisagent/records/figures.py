@@ -39,8 +39,8 @@ def count_processes(gpus: Sequence[GpuReport]) -> int | None:
 
 def mean_range(pairs: Iterable[tuple[Range | None, float | None]]) -> Range | None:
     known = [(each, weight) for each, weight in pairs if each]
-    if not known:
-        return None
+    if len(known) < 2:
+        return known[0][0] if known else None
     return Range(
         weighted_mean((each.avg, weight) for each, weight in known),
         known_max(each.max for each, _ in known),

@@ -65,14 +65,14 @@ def _utilization(gpu: GpuReport) -> float | None:
 def _apart(gpus: Sequence[GpuReport], key: Callable[[GpuReport], object]) -> Iterator[GpuReport]:
     """Recordings of which no two with one key overlap. Only those that did are merged."""
     if len(gpus) == 1:
-        yield gpus[0]
+        yield combine(gpus)
         return
     by_key = defaultdict(list)
     for gpu in gpus:
         by_key[key(gpu)].append(gpu)
     for recordings in by_key.values():
         for group in overlapping(recordings):
-            yield combine(list(_not_held(group)))
+            yield combine(list(_not_held(group)), errors=False)
 
 
 def _not_held(ordered: Iterable[GpuReport]) -> Iterator[GpuReport]:

@@ -1,6 +1,5 @@
 """Reports in each format."""
 
-import json
 from collections.abc import Iterator, Sequence
 
 from gisagent.insight import marks
@@ -17,7 +16,7 @@ from gisagent.reports.text import as_text
 from gisagent.settings import Settings
 from gisagent.util.errors import UsageError
 from gisagent.util.text import quoted, suggestion
-from gisagent.util.typed_json import encode
+from gisagent.util.typed_json import attributes, encoded_text
 from gisagent.util.words import some
 
 FORMATS = ("text", "json", "csv", "html", "dcgmi")
@@ -99,16 +98,16 @@ def render(
         document = {
             "format_version": FORMAT_VERSION,
             "simulated": any(report.simulated for report in reports),
-            "jobs": [report.to_json() for report in reports],
-            "rankings": encode(rankings),
+            "jobs": [{"format_version": FORMAT_VERSION, **attributes(each)} for each in reports],
+            "rankings": rankings,
         }
         if table:
             document |= {
                 "by": table.by,
-                "groups": encode(table.groups),
-                "total": encode(table.total),
+                "groups": table.groups,
+                "total": table.total,
             }
         # Indenting takes the slow, pure-Python encoder, and nobody reads a large job's JSON.
         small = sum(len(report.gpus) for report in reports) <= 256
-        return json.dumps(document, indent=2 if small else None, allow_nan=False) + "\n"
+        return encoded_text(document, ("series",), 2 if small else None) + "\n"
     return (as_html if format == "html" else as_text)(reports, rankings, table)

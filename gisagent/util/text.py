@@ -38,6 +38,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def decode(data: bytes) -> str | None:
     """A saved file's text, with Unix line ends. None if it is not UTF-8, UTF-16 or cp1252."""
+    if data.isascii() and b"\r" not in data and b"\0" not in data:
+        return data.decode()
     # Imported late: most commands read no user's file, and the import takes 15 ms.
     from charset_normalizer import from_bytes
 

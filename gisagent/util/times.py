@@ -28,7 +28,7 @@ def parse_since(text: str) -> float:
             moment = time.time() - parse_duration(f"1{span}" if span.isalpha() else span)
         except UsageError:
             raise UsageError(
-                f"--since: {quoted(text)} is not a date, nor a duration of up to ten years. "
+                f"--since: {quoted(text)} is not a duration of up to ten years, nor a date. "
                 "Write it as 7d, 12h, yesterday, 2026-03-01 or '2026-03-01 14:30'."
             ) from None
     if moment > time.time():

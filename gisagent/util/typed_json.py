@@ -1,5 +1,6 @@
 """Frozen values to JSON and back, by their type hints: a new key is one line of a class."""
 
+import json
 import math
 import re
 from array import array
@@ -42,6 +43,24 @@ def encode(value: Any, skipped: Collection[str] = ()) -> Any:
         return [encode(item, skipped) for item in value]
     keys = value.__dataclass_fields__
     return {key: encode(getattr(value, key), skipped) for key in keys if key not in skipped}
+
+
+def attributes(value: Any, skipped: Collection[str] = ()) -> dict[str, Any]:
+    return {key: getattr(value, key) for key in value.__dataclass_fields__ if key not in skipped}
+
+
+def encoded_text(value: object, skipped: Collection[str] = (), indent: int | None = None) -> str:
+    """The JSON text of ``encode(value, skipped)``, without building all of that first."""
+    try:
+        return json.dumps(
+            value,
+            indent=indent,
+            allow_nan=False,
+            check_circular=False,
+            default=lambda each: attributes(each, skipped),
+        )
+    except (ValueError, AttributeError):  # NaN, or a series.
+        return json.dumps(encode(value, skipped), indent=indent, allow_nan=False)
 
 
 def decode(kind: type[T], data: object) -> T:

@@ -270,8 +270,8 @@ def tidy(value: float, digits: int = 9) -> float:
 def weighted_mean(pairs: Iterable[tuple[float | None, float | None]]) -> float | None:
     """The mean of the known values, each with its weight."""
     known = [(value, weight or 0.0) for value, weight in pairs if value is not None]
-    if not known:
-        return None
+    if len(known) < 2:
+        return tidy(known[0][0]) if known else None
     weights = sum(weight for _, weight in known)
     if weights <= 0:
         return tidy(sum(value for value, _ in known) / len(known))
