@@ -1,14 +1,31 @@
 """The Python API."""
 
+import datetime
+import glob
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gisagent.jobs.identity import parse_job_id
+from gisagent.jobs.thread_recorder import log_warning
 from gisagent.jobs.track import track
 from gisagent.mapping.select import select
 from gisagent.mapping.selector import Selector
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.node.node import Node
+from gisagent.records.selection import select_jobs
 from gisagent.settings import load_settings
+from gisagent.util import parsers
 from gisagent.util.errors import GisagentError, UsageError
+from gisagent.util.text import quoted
+from gisagent.util.times import parse_since
 
-__all__ = ["GisagentError", "Gpu", "GpuMap", "gpus", "resolve", "track"]
+if TYPE_CHECKING:
+    from gisagent.reports.interactive import JobReports
+
+__all__ = ["GisagentError", "Gpu", "GpuMap", "gpus", "load", "resolve", "track"]
 
 
 def gpus() -> GpuMap:
@@ -32,3 +49,40 @@ def resolve(**selector: int | str) -> Gpu:
     if len(parsed.items) != 1:
         raise UsageError("resolve() takes one number, as in resolve(torch=0). See also gpus().")
     return select(gpus(), parsed)[0]
+
+
+Place = str | os.PathLike[str]
+
+
+def load(
+    *paths: Place | Iterable[Place],
+    job: str | int | Iterable[str | int] | None = None,
+    since: str | datetime.date | None = None,
+) -> "JobReports":
+    """The jobs in these records and folders (default: this one), as `gisagent report` merges them.
+
+    A file that cannot be read is logged and skipped. Raises `GisagentError` if no job is left.
+    """
+    from gisagent.reports.interactive import JobReports
+
+    places = [place for path in paths or ["."] for place in parsers.as_list(path)]
+    for place in places:
+        if not isinstance(place, str | os.PathLike):
+            raise UsageError(f"{quoted(place)} is not a path. Name records, or folders of them.")
+    job_ids = [] if job is None else [parse_job_id(str(each)) for each in parsers.as_list(job)]
+    if not places or (job is not None and not job_ids):
+        raise UsageError("load() was given an empty list. Name at least one path or job.")
+    jobs = select_jobs(
+        [found for place in places for found in _matches(parsers.path(os.fspath(place)))],
+        log_warning,
+        job_ids=job_ids,
+        since=-math.inf if since is None else parse_since(str(since), "since"),
+        series=True,
+    )
+    return JobReports(jobs)
+
+
+def _matches(path: Path) -> list[Path]:
+    """No shell has expanded a pattern such as sweep-*/."""
+    found = [] if os.path.exists(path) else sorted(glob.glob(str(path)))
+    return list(map(Path, found)) or [path]

@@ -6,4 +6,4 @@
 #SBATCH --gres=gpu:4
 
 # With exec, a signal for the batch script (--signal=B:USR1@60) reaches the command.
-exec gisagent job run --output gpu-reports -- "$@"
+exec gisagent job run --summary --output gpu-reports -- "$@"

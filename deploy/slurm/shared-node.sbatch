@@ -6,4 +6,4 @@
 
 # The DCGM group holds this job's card alone, whatever DCGM calls it. Without DCGM, leave the
 # flag out: the report is as complete.
-exec gisagent job run --dcgm-group --output gpu-reports -- "$@"
+exec gisagent job run --summary --dcgm-group --output gpu-reports -- "$@"

@@ -133,7 +133,6 @@ def _rows(report: Report, running: bool) -> Iterator[tuple[str, ...]]:
     from gisagent.records.ownership import own_gpus
     from gisagent.records.usage import usage_of
 
-    running |= report.job.running
     yield shown_id(report.job), *_cells(report.job, usage_of(own_gpus(report)), running)
     for number, run in enumerate(report.runs if report.runs[1:] else (), 1):
         yield f"  run {number}", *_cells(run.job, run, run.job.running)

@@ -81,6 +81,8 @@ class JobClient:
             state = "was never started here, or found no GPU, so nothing is recorded"
         elif report.job.complete:
             state = "had ended already"
+        elif report.job.running:
+            state = "cannot be stopped here: it runs on another node, or not by `job start`"
         else:
             state = "cannot be stopped: its recorder was killed, or is not one of `job start`"
         self._warn(f"job {quoted(job.id)} {state}.")
@@ -112,7 +114,7 @@ class JobClient:
         running |= {run for report in listed if report.get("running") for run in report["run_ids"]}
         kept = store.find_records(self._settings, folder, self._warn)
         reports = job_reports([*live, *served, *kept])
-        return [(report, not running.isdisjoint(report.run_ids)) for report in reports]
+        return [(r, r.job.running or not running.isdisjoint(r.run_ids)) for r in reports]
 
     def _served_array_task(self, name: str) -> Any:
         """The daemon knows a task of an array only by its own ID, which its list gives."""

@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from gisagent.node.nvml import CollectorFault
 from gisagent.owners.process import read_process
 from gisagent.records.store import RECORDER_FOLDER, RecordStore, record_path
 from gisagent.records.totals.claims import claims, lineage
+from gisagent.records.totals.phases import PhaseTotals
 from gisagent.records.totals.running import LATE_SECONDS
 from gisagent.util.threads import finishes, in_background
 
@@ -126,6 +127,16 @@ class Recorder:
         """Read everything now, from any thread. The readings are recorded too."""
         return self._round(everything=True)
 
+    def divide_into(self, phases: PhaseTotals) -> None:
+        with self._totals_lock:
+            self._recording.divide_into(phases)
+
+    def read_early(self) -> None:
+        """Take an ordinary round now, from any thread."""
+        with self._round_lock, self._going_on():
+            if not self._stopping.is_set():
+                self._round()
+
     def report(self) -> Report:
         with self._totals_lock:
             return self._final or self._recording.checkpoint()
@@ -206,7 +217,7 @@ class Recorder:
             with self._round_lock:
                 if self._stopping.is_set():
                     return
-                try:
+                with self._going_on():
                     snapshot = self._round()
                     rounds += 1
                     if time.monotonic() - saved >= CHECKPOINT_SECONDS - 0.1:
@@ -214,9 +225,14 @@ class Recorder:
                         self._checkpoint()
                     if rounds % self._rounds_per_interval == 0:
                         self._publish(snapshot)
-                except Exception as error:
-                    # A traceback from this thread would land in the job's own stderr.
-                    self.trouble(f"a round of readings failed ({error!r}); the recording goes on")
+
+    @contextlib.contextmanager
+    def _going_on(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # A traceback from our threads would land in the job's own stderr.
+            self.trouble(f"a round of readings failed ({error!r}); the recording goes on")
 
     def _round(self, *, everything: bool = False, wait: float | None = None) -> Snapshot:
         uuids = self._recording.uuids

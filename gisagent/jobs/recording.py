@@ -12,10 +12,12 @@ from gisagent.model.gpu_map import Gpu
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import MAX_NOTES, DcgmFigures, Report
 from gisagent.model.snapshot import Snapshot
+from gisagent.records.ownership import unused_gpus
 from gisagent.records.shares import shares_of_one_job
 from gisagent.records.summary import summarise
 from gisagent.records.totals.claims import Identify
 from gisagent.records.totals.gpu import GpuTotals
+from gisagent.records.totals.phases import PhaseTotals, Progress
 from gisagent.records.totals.running import MAX_POINTS
 from gisagent.sources.fields import FIELDS
 from gisagent.util.process_mark import own_mark
@@ -57,6 +59,7 @@ class Recording:
         self.ended = math.inf
         # The job's first process, then its ancestors.
         self.lineage_pids: tuple[int, ...] = ()
+        self._phases: PhaseTotals | None = None
         self._notes: list[str] = []
         self._totals: dict[str, GpuTotals] = {}
         self.add_gpus(gpus)
@@ -119,6 +122,16 @@ class Recording:
             shares = shares_of_one_job(snapshot, self.uuids, claims)
         for key, totals in self._totals.items():
             totals.add(snapshot, claims, shares.get(key, 0.0), self.ended)
+        if self._phases:
+            self._phases.add(self._progress())
+
+    def divide_into(self, phases: PhaseTotals) -> None:
+        """From now on, also total each of these phases."""
+        self._phases = phases
+        phases.add(self._progress())
+
+    def _progress(self) -> dict[str, Progress]:
+        return {key: totals.progress() for key, totals in self._totals.items()}
 
     def _beginning(self, snapshot: Snapshot) -> tuple[float, float]:
         """The start, by the wall clock and by the monotonic one."""
@@ -189,6 +202,10 @@ class Recording:
         hosts, notes = (self._host,), tuple(self._notes)
         report = Report(job, self._simulated, (self.run_id,), hosts, gpus=gpus, notes=notes)
         report = replace(report, lineage_pids=self.lineage_pids)
+        if self._phases:
+            own = self._totals.keys() - set(unused_gpus(job, gpus))
+            phases = self._phases.report(own, self.run_id, job.task, clock)
+            report = replace(report, phases=tuple(phases))
         if self._start and self._boot_id:
             began = round(self.began, 3)
             report = replace(report, boot_id=self._boot_id, start_monotonic_seconds=began)

@@ -1,109 +1,149 @@
 """`gisagent.track`: record a block of the calling program."""
 
-import logging
+import atexit
+import contextlib
 import os
-import signal
 import threading
-import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from types import TracebackType
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from gisagent.jobs.identity import identify
-from gisagent.jobs.lifecycle import recording
+from gisagent.jobs.cuda_sync import synchronize_cuda
+from gisagent.jobs.identity import as_torchrun_rank, identify, with_labels
+from gisagent.jobs.labels import checked_labels
 from gisagent.jobs.plan import Plan
-from gisagent.jobs.recorder import Recorder
+from gisagent.jobs.thread_recorder import ThreadRecorder
 from gisagent.mapping.selector import Selector
-from gisagent.model.report import Report
+from gisagent.model.job_info import shown_id
 from gisagent.settings import load_settings
 from gisagent.util import parsers
+from gisagent.util.decorators import within
 from gisagent.util.errors import UsageError
-from gisagent.util.processes import detached
-from gisagent.util.text import quoted
+from gisagent.util.text import quoted, storable
 
-# Not the warnings module, which a program may have told to raise.
-_log = logging.getLogger("gisagent")
+if TYPE_CHECKING:
+    from gisagent.reports.interactive import JobReport
 
 # The longest that a block is kept waiting at either end: see `_patience`.
 WAIT_SECONDS, LONGEST_SECONDS = 2.0, 10.0
-# Longer than all the deadlines of the driver and of DCGM: only a dead file server outlasts it.
-REPORT_SECONDS = 90.0
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Selected = int | str | list[int] | list[str] | tuple[int | str, ...] | range
 
 
+@overload
+def track(job_id: Function, /) -> Function: ...
+
+
+@overload
 def track(
     job_id: str | None = None,
     *,
     name: str | None = None,
+    labels: Mapping[str, object] | None = None,
     output: str | os.PathLike[str] | None = None,
     interval: float | str | None = None,
     dcgm_group: bool | None = None,
-    **selector: int | str | list[int] | list[str] | tuple[int | str, ...] | range,
-) -> "TrackedJob":
+    **selector: Selected,
+) -> "TrackedJob": ...
+
+
+def track(
+    job_id: Any = None,
+    *,
+    name: str | None = None,
+    labels: Mapping[str, object] | None = None,
+    output: str | os.PathLike[str] | None = None,
+    interval: float | str | None = None,
+    dcgm_group: bool | None = None,
+    **selector: Selected,
+) -> Any:
     """Record the GPUs while a ``with`` block runs; afterwards ``.report`` holds the figures.
 
+    The result also decorates a function, and has `TrackedJob.start` and `TrackedJob.stop`.
     GPUs are selected as in `resolve`, as in ``torch=[0, 1]``; by default, all that this process may
     use. A record is written only if ``output`` names a folder. Blocks may nest or overlap.
     Bad usage raises `GisagentError`. Monitoring that fails is logged and noted in the report.
     """
+    if callable(job_id):
+        given: Any = {"interval": interval, "dcgm_group": dcgm_group, **selector}
+        return track(name=name, labels=labels, output=output, **given)(job_id)
     settings = load_settings({"interval": interval, "dcgm_group": dcgm_group})
-    chosen = Selector.parse({kind: _as_list(value) for kind, value in selector.items()})
+    chosen = Selector.parse({kind: parsers.as_list(value) for kind, value in selector.items()})
     if selector and not chosen:
         raise UsageError("track() was given an empty list of GPUs. Leave it out to record all.")
-    # A block is this process's own: it expects no record of the Slurm job's other nodes.
+    if not isinstance(labels, Mapping | None):
+        raise UsageError(f"labels={quoted(labels)} is not a dict. Write it as in {{'lr': 0.1}}.")
+    checked = checked_labels((labels or {}).items())
     job_id, name = (None if text is None else str(text) for text in (job_id, name))
-    job = replace(identify(job_id, name), nodes=())
     if not isinstance(output, str | os.PathLike | None):
         raise UsageError(f"output={quoted(output)} is not a path. Name a folder.")
     folder = None if output is None else parsers.path(os.fsdecode(output) or ".").absolute()
-    return TrackedJob(Plan(settings, job, chosen, folder))
 
+    def plan(default_name: str | None) -> Plan:
+        job = as_torchrun_rank(with_labels(identify(job_id, name or default_name), checked))
+        # A block is this process's own: it expects no record of the Slurm job's other nodes.
+        return Plan(settings, replace(job, nodes=()), chosen, folder)
 
-def _as_list(value: object) -> Iterable[object]:
-    """Anything else is one value, which the selector's parser takes or refuses in words."""
-    return value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return TrackedJob(plan)
 
 
 class TrackedJob:
-    """A thread does all that can hang. The block waits for it briefly; only `report` waits on."""
+    """What `track` returns: a context manager, a decorator, or a pair of `start` and `stop`."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Callable[[str | None], Plan]) -> None:
+        """``plan`` takes the name for a job that was given none."""
         self._plan = plan
-        self._pid: int | None = None
-        self._recorder: Recorder | None = None
-        self._report: Report | None = None
-        self._refusal: UsageError | None = None
-        self._began: float | None = None
-        self._ended, self._ended_by = 0.0, ""
-        self._entering = threading.Lock()
-        self._started, self._left, self._finished = (threading.Event() for _ in range(3))
+        # Made now, so that bad usage is refused where it is written.
+        self._recorder = ThreadRecorder(plan(None))
+        self._calls, self._calls_lock = 0, threading.RLock()
 
     @property
-    def report(self) -> Report:
-        """Inside the block, the figures so far."""
-        if self._pid is None:
-            raise UsageError("there is no report yet. Write: with gisagent.track() as job: ...")
-        if self._pid == os.getpid():
-            (self._finished if self._left.is_set() else self._started).wait(REPORT_SECONDS)
-        if self._report is None and self._recorder is not None:
-            return self._recorder.report()
-        return self._report or self._nothing("the recording has not begun")
+    def report(self) -> "JobReport":
+        """While it records, the figures so far. Of a decorated function, its latest call's."""
+        # Imported late: a program that only asks for the map needs no renderer.
+        from gisagent.reports.interactive import JobReport
+
+        self._require_started("report")
+        return JobReport.of(self._recorder.report())
+
+    def start(self) -> "TrackedJob":
+        """Begin to record, until `stop` or the end of the program."""
+        self.__enter__()
+        atexit.register(self._end)
+        return self
+
+    def stop(self) -> "JobReport":
+        """End the recording. A second call gives the same report."""
+        self._require_started("recording to stop")
+        atexit.unregister(self._end)
+        self._end()
+        return self.report
+
+    @contextlib.contextmanager
+    def phase(self, name: object, *, synchronize: bool = True) -> Iterator[None]:
+        """Total the time in this block under ``name``. Phases may repeat, nest and overlap.
+
+        If torch has started CUDA, each end waits for its kernels, unless ``synchronize`` is false.
+        """
+        self._require_started("recording for a phase")
+        recorder = self._recorder
+        if synchronize:
+            synchronize_cuda()
+        counted_as = recorder.enter_phase(storable(str(name)))
+        try:
+            yield
+            # Not after an error: the kernels may never end, and Ctrl-C must work.
+            if synchronize:
+                synchronize_cuda()
+        finally:
+            recorder.leave_phase(counted_as)
 
     def __enter__(self) -> "TrackedJob":
-        if self._pid is not None:
+        if self._recorder.has_started:
             raise UsageError("this recording has been used. Call gisagent.track() for each block.")
-        self._pid = os.getpid()
-        try:
-            threading.Thread(target=self._run, name="gisagent-track", daemon=True).start()
-            self._started.wait(_patience())
-        except RuntimeError as error:  # At the limit of threads.
-            self._fail(error)
-        except BaseException:
-            self._leave()
-            raise
-        with self._entering:
-            self._began = time.monotonic()
-        if self._refusal:
-            raise self._refusal
+        self._recorder.start(_patience())
         return self
 
     def __exit__(
@@ -112,51 +152,48 @@ class TrackedJob:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        # A forked worker that leaves the block has neither our threads nor our children.
-        if self._pid == os.getpid() and not self._left.is_set():
-            self._ended_by = kind.__name__ if kind else ""
-            self._leave()
-            self._finished.wait(_patience())
+        self._end(kind)
 
-    def _leave(self) -> None:
-        self._ended = time.monotonic()
-        self._left.set()
+    def __call__(self, function: Function) -> Function:
+        """Record each call as a run. The function's attribute ``job`` is this object."""
+        name = getattr(function, "__name__", None)
+        decorated = within(lambda: self._call(name), function)
+        decorated.job = self  # type: ignore[attr-defined]
+        return decorated
 
-    def _run(self) -> None:
-        # Leave every signal to the threads of the program that we run in.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        plan = replace(self._plan, root_pid=self._pid)
+    def __repr__(self) -> str:
+        return f"<gisagent.track() of job {quoted(shown_id(self._recorder.plan.job))}>"
+
+    @contextlib.contextmanager
+    def _call(self, name: str | None) -> Iterator[None]:
+        """A call that comes during another, by recursion or from a thread, joins its recording."""
+        with self._calls_lock:
+            if not self._calls:
+                self._recorder = ThreadRecorder(self._plan(name))
+                self._recorder.start(_patience())
+            self._calls += 1
         try:
-            with detached(), recording(plan, _warn) as recorder:
-                self._record(recorder)
-        except Exception as error:
-            self._fail(error)
+            yield
+        except BaseException as error:
+            self._end_call(type(error))
+            raise
+        self._end_call(None)
 
-    def _record(self, recorder: Recorder) -> None:
-        if self._began is not None:
-            recorder.began(self._began)
-        self._recorder = recorder
-        self._started.set()
-        self._left.wait()
-        recorder.ended(self._ended)
-        if self._ended_by:
-            recorder.note(f"The block was ended by {self._ended_by}.")
-        self._report = recorder.stop()
-        self._finished.set()
+    def _end_call(self, error: type[BaseException] | None) -> None:
+        with self._calls_lock:
+            self._calls -= 1
+            if not self._calls:
+                self._end(error)
 
-    def _fail(self, error: Exception) -> None:
-        with self._entering:
-            if isinstance(error, UsageError) and self._plan.selector and self._began is None:
-                self._refusal = error
-        if not self._refusal:
-            _warn(str(error) + ("" if self._recorder else " Nothing is recorded."))
-        self._report = self._report or self._nothing(error)
-        self._started.set()
-        self._finished.set()
+    def _end(self, error: type[BaseException] | None = None) -> None:
+        self._recorder.stop(_patience(), error.__name__ if error else "")
 
-    def _nothing(self, cause: object) -> Report:
-        settings, notes = self._plan.settings, (f"Nothing was recorded: {cause}",)
-        return Report(self._plan.job, settings.simulated, hosts=(settings.host,), notes=notes)
+    def _require_started(self, what: str) -> None:
+        if not self._recorder.has_started:
+            raise UsageError(
+                f"there is no {what} yet. Write: with gisagent.track() as job: ..., "
+                "or call job.start() first."
+            )
 
 
 def _patience() -> float:
@@ -166,7 +203,3 @@ def _patience() -> float:
     except OSError:
         crowding = 0
     return min(WAIT_SECONDS * (1 + crowding), LONGEST_SECONDS)
-
-
-def _warn(text: str) -> None:
-    _log.warning("gisagent: %s", text)

@@ -44,7 +44,7 @@ class JobInfo:
     running: bool = False
     # Only with --record-command: arguments may hold secrets.
     command: str | None = None
-    # What it is a part of: the ID of the job whose recording holds this one, or `TORCHRUN`.
+    # The job (ID) or run (ID/NAME) whose recording holds this one, or `TORCHRUN`.
     part_of: str | None = None
     # A selector, CUDA_VISIBLE_DEVICES or Kubernetes chose its GPUs. Else it took all that it saw.
     gpus_chosen: bool = False

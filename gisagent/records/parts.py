@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from gisagent.model.job_info import shown_id
+from gisagent.model.job_info import JobInfo, shown_id
 from gisagent.model.report import Report
 from gisagent.records.totals.running import LATE_SECONDS
 
@@ -19,12 +19,17 @@ def mark_parts(ordered: Iterable[Report]) -> Iterator[Report]:
         places = [(record.boot_id, record.hosts, gpu.uuid) for gpu in record.gpus]
         found = (holders.get((pid, *place)) for pid in record.lineage_pids for place in places)
         if outer := next((each for each in found if each and _holds(each, record)), None):
-            yield replace(record, job=replace(record.job, part_of=shown_id(outer.job)))
+            yield replace(record, job=replace(record.job, part_of=_name(outer.job, record.job)))
         else:
             yield record
         for key in ((pid, *place) for pid in record.lineage_pids[:1] for place in places):
             if key not in holders or _end(holders[key]) < _end(record):
                 holders[key] = record
+
+
+def _name(outer: JobInfo, inner: JobInfo) -> str:
+    """Within one job, the ID alone does not say which run is meant."""
+    return shown_id(outer) + (f"/{outer.name}" if outer.id == inner.id and outer.name else "")
 
 
 def _holds(outer: Report, inner: Report) -> bool:

@@ -48,10 +48,10 @@ def as_html(
     body = [f'<p class="banner">{SIMULATED}</p>'] if simulated else []
     if table:
         name = name if reports else group_title(table)
-        rows = f"<section>{_block(group_block(table))}</section>"
-        body.append(f"<article><h1>{_text(group_title(table))}</h1>{rows}</article>")
+        rows = f"<section>{block_html(group_block(table))}</section>"
+        body.append(f"<article><h1>{text_html(group_title(table))}</h1>{rows}</article>")
     if len(reports) > 1:
-        links = (f'<a href="#job{n}">{_text(title(r))}</a>' for n, r in enumerate(reports))
+        links = (f'<a href="#job{n}">{text_html(title(r))}</a>' for n, r in enumerate(reports))
         body.append(f"<nav>{''.join(links)}</nav>")
     if rankings:
         ranked = _sections(ranking_blocks(rankings))
@@ -62,7 +62,7 @@ def as_html(
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">"
-        f'<link rel="icon" href="data:,"><title>{_text(name)} - gisagent</title>'
+        f'<link rel="icon" href="data:,"><title>{text_html(name)} - gisagent</title>'
         f"<style>\n{Path(__file__).with_name('page.css').read_text(encoding='utf-8')}</style>"
         f"</head>\n<body><main>{''.join(body)}</main>"
         f"<footer>gisagent {__version__}</footer></body></html>\n"
@@ -77,7 +77,7 @@ def _job(report: Report) -> Iterator[str]:
     state = _badge(ending(job), "bad" if failed else "plain" if sound else "warning")
     if report.verdict:
         state = _badge(verdict_line(report), _TONES[report.verdict.result])
-    yield f"<header><h1>{_text(title(report))}</h1>{state}</header>"
+    yield f"<header><h1>{text_html(title(report))}</h1>{state}</header>"
     tiles = {
         "Duration": duration(job.seconds),
         "GPUs": f"{total.gpu_count:,}" + f" of {len(report.gpus):,}" * bool(report.unused_gpus),
@@ -97,41 +97,45 @@ def _job(report: Report) -> Iterator[str]:
             outcome = gpu.verdict.result if gpu.verdict else gpu.health.state
             badge = _badge(outcome, _TONES.get(outcome, "plain"))
             yield (
-                f"<details{' open' if len(report.gpus) <= 2 else ''}><summary><b>{_text(label)}</b>"
-                f"<span>{_text(gpu.name or '')}</span>{badge}</summary>"
+                f"<details{' open' if len(report.gpus) <= 2 else ''}><summary>"
+                f"<b>{text_html(label)}</b>"
+                f"<span>{text_html(gpu.name or '')}</span>{badge}</summary>"
             )
             yield _facts(gpu_facts(gpu), "facts")
-            yield from map(_block, gpu_tables(gpu))
+            yield from map(block_html, gpu_tables(gpu))
             yield "</details>"
 
 
-def _text(text: str) -> str:
+def text_html(text: str) -> str:
     return html.escape(printable(text))
 
 
 def _badge(text: str, tone: Tone) -> str:
-    return f'<span class="badge {tone}">{_text(text)}</span>'
+    return f'<span class="badge {tone}">{text_html(text)}</span>'
 
 
 def _facts(rows: Iterable[tuple[str, str]], style: str) -> str:
-    items = (f"<div><dt>{name}</dt><dd>{_text(value)}</dd></div>" for name, value in rows)
+    items = (f"<div><dt>{name}</dt><dd>{text_html(value)}</dd></div>" for name, value in rows)
     return f'<dl class="{style}">{"".join(items)}</dl>'
 
 
 def _sections(blocks: Iterable[Block]) -> str:
-    return "".join(f"<section><h2>{_text(b.title)}</h2>{_block(b)}</section>" for b in blocks)
+    return "".join(
+        f"<section><h2>{text_html(b.title)}</h2>{block_html(b)}</section>" for b in blocks
+    )
 
 
-def _block(block: Block) -> str:
+def block_html(block: Block) -> str:
     if isinstance(block, Remarks):
         items = (
-            f'<li class="{item.tone}">{_text(item.message)}<p>{_text(item.next_step)}</p></li>'
+            f'<li class="{item.tone}">{text_html(item.message)}'
+            f"<p>{text_html(item.next_step)}</p></li>"
             for item in block.items
         )
         return f'<ul class="remarks">{"".join(items)}</ul>'
     rows = "".join(_row(block, row, "td") for row in block.rows)
     footer = f"<tfoot>{_row(block, block.footer, 'td')}</tfoot>" if block.footer else ""
-    caption = f'<p class="caption">{_text(block.caption)}</p>' if block.caption else ""
+    caption = f'<p class="caption">{text_html(block.caption)}</p>' if block.caption else ""
     return (
         f'<div class="scroll"><table><thead>{_row(block, block.header, "th")}</thead>'
         f"<tbody>{rows}</tbody>{footer}</table></div>{caption}"
@@ -141,6 +145,6 @@ def _block(block: Block) -> str:
 def _row(table: Table, cells: Sequence[str], tag: str) -> str:
     parts = []
     for column, cell in enumerate(cells):
-        inner = _badge(cell, _TONES[cell]) if column and cell in _TONES else _text(cell)
+        inner = _badge(cell, _TONES[cell]) if column and cell in _TONES else text_html(cell)
         parts.append(f"<{tag}{'' if column < table.words else ' class=n'}>{inner}</{tag}>")
     return f"<tr>{''.join(parts)}</tr>"

@@ -3,15 +3,21 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
 
 from gisagent.model.job_info import JobInfo, user_labels
-from gisagent.model.report import Report
+from gisagent.model.report import Report, Usage
+from gisagent.util.typed_json import attributes
 
 Row = dict[str, object]
 
 # Beyond it, only the most common keys have a column of their own.
 MAX_LABEL_COLUMNS = 64
 SLURM_LABELS = ("account", "partition", "array_job_id", "array_task_id", "slurm_job_id")
+_OF_A_RUN = (
+    *("kind", "user", "cluster", "restart", "command", "part_of", "exit_code", "signal"),
+    *("complete", "running", "start_timestamp_seconds", "end_timestamp_seconds", "seconds"),
+)
 
 
 def label_keys(labelled: Iterable[Mapping[str, str]]) -> list[str]:
@@ -29,6 +35,37 @@ def flat(value: object) -> object:
     if isinstance(value, Mapping):
         value = tuple(f"{name}:{item}" for name, item in value.items())
     return " ".join(value) if isinstance(value, tuple) else value
+
+
+def run_rows(reports: Sequence[Report]) -> Iterator[Row]:
+    keys = label_keys(run.job.labels for report in reports for run in report.runs)
+    for report in reports:
+        for run in report.runs:
+            job = run.job
+            yield {
+                **_job_cells(job),
+                **{name: getattr(job, name) for name in _OF_A_RUN},
+                **{name: job.labels.get(name) for name in SLURM_LABELS},
+                "simulated": report.simulated,
+                **{row.name: flat(getattr(run, row.name)) for row in fields(Usage)},
+                **label_cells(job.labels, keys),
+            }
+
+
+def phase_rows(reports: Sequence[Report]) -> Iterator[Row]:
+    keys = label_keys(run.job.labels for report in reports for run in report.runs)
+    for report in reports:
+        jobs = {run_id: run.job for run in report.runs for run_id in run.run_ids}
+        for phase in report.phases:
+            job = jobs.get(phase.run_id, report.job)
+            figures = {name: flat(value) for name, value in attributes(phase).items()}
+            yield {
+                **_job_cells(job),
+                "phase": figures.pop("name"),
+                "simulated": report.simulated,
+                **figures,
+                **label_cells(job.labels, keys),
+            }
 
 
 def sample_rows(reports: Sequence[Report]) -> Iterator[Row]:

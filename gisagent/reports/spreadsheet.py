@@ -73,18 +73,17 @@ def gpu_rows(reports: Sequence[Report]) -> Iterator[Row]:
 
 def groups_as_csv(table: GroupTable) -> str:
     """A row for each group, and the total's."""
+    rows = list(group_rows(table, with_total=True))
+    return _written(rows[0], (row.values() for row in rows))
+
+
+def group_rows(table: GroupTable, *, with_total: bool = False) -> Iterator[Row]:
     keys = label_keys(group.labels for group in table.groups)
     total = replace(table.total, key="total")
-    rows = (
-        [
-            *attrgetter(*_GROUP)(group),
-            *(group is total, table.simulated),
-            *_label_cells(group.labels),
-            *label_cells(group.labels, keys).values(),
-        ]
-        for group in (*table.groups, total)
-    )
-    return _written([*GROUP_COLUMNS, *label_cells({}, keys)], rows)
+    for group in (*table.groups, total) if with_total else table.groups:
+        figures = map(flat, attrgetter(*_GROUP)(group))
+        cells = (*figures, group is total, table.simulated, *_label_cells(group.labels))
+        yield dict(zip(GROUP_COLUMNS, cells, strict=True)) | label_cells(group.labels, keys)
 
 
 def series_as_csv(reports: Sequence[Report]) -> str:

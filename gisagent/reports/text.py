@@ -23,6 +23,7 @@ from gisagent.util.words import duration, percent, plural, size
 
 WIDTH = 100
 MAX_DETAILED_GPUS = 16
+SHORT_ROWS = 8
 SIMULATED = "SIMULATED: these figures come from the simulator, not from a GPU."
 _MARKS = {"bad": "!", "warning": "*", "good": "-", "plain": "-"}
 
@@ -37,10 +38,23 @@ def as_text(
         head = ["Across the nodes", "=" * 16, *([SIMULATED] if reports[0].simulated else [])]
         parts.insert(0, _paragraphs([head, *map(_block, ranking_blocks(rankings))]))
     if table:
-        heading = printable(group_title(table))
-        head = [heading, "=" * min(_width(heading), WIDTH), *[SIMULATED] * table.simulated]
-        parts.insert(0, _paragraphs([head, _block(group_block(table))]))
+        parts.insert(0, table_text(table))
     return "\n".join(parts)
+
+
+def table_text(table: GroupTable, most: int | None = None) -> str:
+    heading = printable(group_title(table))
+    head = [heading, "=" * min(_width(heading), WIDTH), *[SIMULATED] * table.simulated]
+    return _paragraphs([head, _block(group_block(table, most))])
+
+
+def short_text(report: Report) -> str:
+    """The summary, and the first few runs, phases, findings and notes."""
+    tables = (*run_blocks(report, SHORT_ROWS), *phase_blocks(report, SHORT_ROWS))
+    said = [*(finding.message for finding in report.findings), *report.notes][:SHORT_ROWS]
+    lines = [line for message in said for line in _wrapped(message, "  - ")]
+    head = [summary_line(report), *lines]
+    return _paragraphs([head, *map(_block, tables)]).rstrip("\n")
 
 
 def job_text(report: Report, *, details: bool = True) -> str:

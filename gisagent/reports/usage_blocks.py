@@ -25,9 +25,9 @@ def group_title(table: GroupTable) -> str:
     return f"{plural(table.total.jobs, 'job')} by {table.by}"
 
 
-def group_block(table: GroupTable) -> Table:
-    by, total = table.by, table.total
-    groups = [*table.groups, total]
+def group_block(table: GroupTable, most: int | None = None) -> Table:
+    by, total, shown = table.by, table.total, table.groups[:most]
+    groups = [*shown, total]
 
     def labels(group: Group) -> str:
         """Those that every run has stand once, in the total's row."""
@@ -35,13 +35,13 @@ def group_block(table: GroupTable) -> Table:
         return labels_text({k: v for k, v in group.labels.items() if k not in common})
 
     heading = by.removeprefix(LABEL) if by.startswith(LABEL) else by.capitalize()
-    keys = ["(none)" if group.key is None else group.key or "(empty)" for group in table.groups]
+    keys = ["(none)" if group.key is None else group.key or "(empty)" for group in shown]
     words = [(heading, [*keys, "Total"])]
     if by == "job":
-        words.append(("Name", [*(group.name or "" for group in table.groups), ""]))
+        words.append(("Name", [*(group.name or "" for group in shown), ""]))
     if by in ("run", "job"):
         words.append(("Labels", list(map(labels, groups))))
-    words.append(("Part of", [*(group.part_of or "" for group in table.groups), ""]))
+    words.append(("Part of", [*(group.part_of or "" for group in shown), ""]))
     words.append(("Exit codes", [_exit_codes(group.exit_codes) for group in groups]))
     counts = [] if by in ("run", "job") else [("Jobs", [f"{g.jobs:,}" for g in groups])]
     if by != "run" and total.runs != total.jobs:
@@ -49,13 +49,15 @@ def group_block(table: GroupTable) -> Table:
     caption = "kWh is the GPUs' energy only. Peak memory is that of one GPU."
     if sum(group.gpu_seconds for group in table.groups) > total.gpu_seconds * 1.001:
         caption += " Some rows held a GPU at the same time: the total counts that time once."
+    if rest := len(table.groups) - len(shown):
+        caption += f" The total also holds {plural(rest, 'more row')}."
     return _table("", words, [*counts, *_usage_columns(groups)], caption, footer=True)
 
 
-def run_blocks(report: Report) -> Iterator[Block]:
+def run_blocks(report: Report, most: int = MAX_ROWS) -> Iterator[Block]:
     if len(report.runs) < 2:
         return
-    runs = report.runs[:MAX_ROWS]
+    runs = report.runs[:most]
     jobs = [run.job for run in runs]
     slurm = [array_task(job.labels) or job.labels.get("slurm_job_id", "") for job in jobs]
     words = [
@@ -72,11 +74,11 @@ def run_blocks(report: Report) -> Iterator[Block]:
         ("Peak memory", [size(run.max_memory_used_bytes) for run in runs]),
         ("Energy", list(map(joules, runs))),
     ]
-    yield _table("Runs", words, figures, _rest(len(report.runs), "report --by run has them all."))
+    yield _table("Runs", words, figures, _rest(len(report.runs) - most))
 
 
-def phase_blocks(report: Report) -> Iterator[Block]:
-    if not (phases := report.phases[:MAX_ROWS]):
+def phase_blocks(report: Report, most: int = MAX_ROWS) -> Iterator[Block]:
+    if not (phases := report.phases[:most]):
         return
     runs = {run_id: str(n) for n, run in enumerate(report.runs, 1) for run_id in run.run_ids}
     several = len({runs.get(phase.run_id) for phase in phases}) > 1
@@ -95,7 +97,7 @@ def phase_blocks(report: Report) -> Iterator[Block]:
         ("Peak memory", [size(phase.max_memory_used_bytes) for phase in phases]),
         ("Energy", list(map(joules, phases))),
     ]
-    yield _table("Phases", words, figures, _rest(len(report.phases), "--json has them all."))
+    yield _table("Phases", words, figures, _rest(len(report.phases) - most))
 
 
 Column = tuple[str, Sequence[str]]
@@ -121,8 +123,8 @@ def _table(
     return Table(title, header, rows, len(filled), last, caption)
 
 
-def _rest(count: int, step: str) -> str:
-    return f"And {count - MAX_ROWS:,} more: {step}" if count > MAX_ROWS else ""
+def _rest(count: int) -> str:
+    return f"And {count:,} more, which --json and rows() have." if count > 0 else ""
 
 
 def _exit_codes(counts: Mapping[str, int]) -> str:

@@ -3,8 +3,9 @@
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from gisagent.util.durations import parse_duration
 from gisagent.util.errors import UsageError
@@ -25,6 +26,11 @@ def path(text: str) -> Path:
     if not text or "\0" in text:
         raise UsageError(f"{quoted(text)} is not a path. Name a file or folder.")
     return Path(os.path.expanduser(text))
+
+
+def as_list(value: Any) -> list[Any]:
+    """A Python argument that is one value or several. The caller takes or refuses each in words."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 def count(text: str) -> int:

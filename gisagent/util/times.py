@@ -18,7 +18,7 @@ _CLOCK = re.compile(
 )
 
 
-def parse_since(text: str) -> float:
+def parse_since(text: str, argument: str = "--since") -> float:
     """The Unix time of ``7d``, ``2 weeks ago``, ``yesterday`` or a date, which is local time."""
     words = " ".join(text[:100].lower().split())
     moment = _absolute(words)
@@ -28,11 +28,11 @@ def parse_since(text: str) -> float:
             moment = time.time() - parse_duration(f"1{span}" if span.isalpha() else span)
         except UsageError:
             raise UsageError(
-                f"--since: {quoted(text)} is not a duration of up to ten years, nor a date. "
+                f"{argument}: {quoted(text)} is not a duration of up to ten years, nor a date. "
                 "Write it as 7d, 12h, yesterday, 2026-03-01 or '2026-03-01 14:30'."
             ) from None
     if moment > time.time():
-        raise UsageError(f"--since: {quoted(text)} is in the future. Give an earlier time.")
+        raise UsageError(f"{argument}: {quoted(text)} is in the future. Give an earlier time.")
     return moment
 
 

@@ -70,7 +70,10 @@ def test_two_jobs_on_a_node_each_record_their_own_card(cluster, work):
     assert sorted(cards(job) for job in jobs) == [[("node1", 0)], [("node1", 1)]]
     for job_id, job in zip(ids, jobs, strict=True):
         (gpu,) = job["gpus"]
-        assert output(work, job_id) == f"{gpu['processes'][0]['pid']} {gpu['uuid']}\n"
+        printed, summary, where = output(work, job_id).splitlines()
+        assert printed == f"{gpu['processes'][0]['pid']} {gpu['uuid']}"
+        assert summary.startswith(f"gisagent: Job {job_id} (shared-node): 1 GPU for ")
+        assert where.split()[:3] == ["The", "report", "is"]
         assert (job["job"]["name"], job["job"]["user"]) == ("shared-node", "nobody")
         assert (gpu["shared"], gpu["recorders"]) == (False, ["dcgm", "nvml"])
 
@@ -79,7 +82,7 @@ def test_the_tasks_of_two_nodes_merge_into_one_report(cluster, work):
     job_id = run_job(cluster, work, DEPLOY / "many-nodes.sbatch", *LOAD, ".")
     job = report(cluster, work, job_id)
     assert cards(job) == [(host, minor) for host in NODES for minor in (0, 1)]
-    assert (len(job["run_ids"]), job["missing_nodes"]) == (4, [])
+    assert (len(job["run_ids"]), len(job["runs"]), job["missing_nodes"]) == (4, 1, [])
     assert [len(gpu["processes"]) for gpu in job["gpus"]] == [1] * 4
 
 

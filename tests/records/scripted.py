@@ -1,5 +1,7 @@
 """Jobs of any length in no time: a recording fed with snapshots that a test writes."""
 
+from dataclasses import replace
+
 from gisagent.jobs.recording import Recording
 from gisagent.model.bus_id import BusId
 from gisagent.model.gpu_map import Gpu, GpuMap, Indices
@@ -9,6 +11,7 @@ from gisagent.records.totals.claims import Claim
 
 EPOCH = 1_800_000_000.0
 GIB = 2**30
+SLURM = {"scheduler": "slurm", "slurm_job_id": "42"}
 
 
 def card(number=0, host="node1", **changes):
@@ -71,6 +74,21 @@ def record(times=range(21), readings=steady, *, host="node1", cards=None, end=No
     for time in times:
         running.add(snapshot(time, readings(time), cards=cards, host=host, processes=processes))
     return running.report(**{"complete": True, "exit_code": 0, **(end or {})})
+
+
+def workstation_job(own_card=1, **job):
+    """It sees three cards: a neighbour works on the first, and the last idles."""
+    cards = [card(number) for number in range(3)]
+    running = recording(cards, identify=owning(100, others=[7]), **job)
+    for time in range(21):
+        samples = {}
+        for number, gpu in enumerate(cards):
+            pids = [7] if number == 0 else [100] if number == own_card else []
+            readings = steady(time) | ({} if pids else {"utilization_ratio": 0})
+            processes = [GpuProcess(pid, True, GIB, 0.9) for pid in pids]
+            samples |= snapshot(time, readings, cards=[gpu], processes=processes).samples
+        running.add(replace(snapshot(time, None, cards=cards), samples=samples))
+    return running.report(complete=True, exit_code=0)
 
 
 def codes(report):

@@ -210,3 +210,15 @@ def test_errors_between_two_slow_readings_go_to_the_job_that_ran_then(simulate, 
         eventually(lambda route=route: daemon.json(route)["job"]["complete"])
         total = daemon.json(route)["total"]
         assert (total["correctable_ecc_errors"], total["unseen_seconds"]) == (amount, {})
+
+
+def test_an_array_tasks_account_and_partition_are_served_and_it_is_shown_by_name(node, serve):
+    environ = {"SLURM_JOB_ID": "11", "SLURM_ARRAY_JOB_ID": "3", "SLURM_ARRAY_TASK_ID": "7"}
+    environ |= {"SLURM_JOB_ACCOUNT": "lab", "SLURM_JOB_PARTITION": "gpu"}
+    node.simulation.set_load(node.cards[0].uuid, PID, cgroup=slurm(11), environ=environ)
+    labels = serve().until(lambda scrape: scrape.all("job_gpu_info")).labels("job_gpu_info")
+    assert (labels["account"], labels["partition"]) == ("lab", "gpu")
+    # From another state folder, as a user asks: only the daemon has the job.
+    asked = {"GISAGENT_STATE_DIR": str(node.folder)}
+    job = node.json("job", "show", "3_7", env=asked)["job"]
+    assert (job["id"], job["running"]) == ("11", True)

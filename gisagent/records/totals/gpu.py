@@ -16,6 +16,7 @@ from gisagent.records.counts import ENERGY, SAMPLES, SHARE, XIDS
 from gisagent.records.spans import ROUNDING_SECONDS
 from gisagent.records.totals.claims import Claim
 from gisagent.records.totals.health import HealthTotals
+from gisagent.records.totals.phases import Progress
 from gisagent.records.totals.processes import ProcessTotals
 from gisagent.records.totals.running import (
     LATE_SECONDS,
@@ -66,6 +67,7 @@ class GpuTotals:
         self._counters: dict[str, Counter] = {}
         self._levels: dict[str, float] = {}
         self._last_events = 0
+        self._recent_memory: float | None = None
         self._energy = Energy(self._max_gap)
         self._share = self._share_joules = self._highest_share_joules = 0.0
         self._restart_share_joules = 0.0
@@ -78,6 +80,15 @@ class GpuTotals:
     @property
     def seconds(self) -> float:
         return max(self._last - self.start, 0.0)
+
+    def progress(self) -> Progress:
+        busy = self._closing.keys() & {"utilization_ratio", "graphics_activity_ratio"}
+        return Progress(
+            self._samples.seconds,
+            self.busy_seconds if busy else None,
+            self._share_joules if self._energy.seconds else None,
+            self._recent_memory,
+        )
 
     def continue_from(self, earlier: GpuReport, ended: float) -> None:
         """Start where an earlier recording ``ended``, with the counters that it read to its end."""
@@ -142,6 +153,8 @@ class GpuTotals:
 
     def _add_gauges(self, now: float, sample: Sample, elapsed: float) -> None:
         values = sample.values
+        _, peak = sample.extremes.get("memory_used_bytes", (None, None))
+        self._recent_memory = values.get("memory_used_bytes") if peak is None else peak
         for name in self._missing.keys() - values.keys():
             self._missing[name] += elapsed
         for name in values.keys() - self._missing.keys():

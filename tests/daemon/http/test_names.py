@@ -25,6 +25,7 @@ PAGES = ("/metrics", "/", "/api/v1/jobs", "/api/v1/jobs/42")
 
 def start_job(node, name):
     environ = {"SLURM_JOB_ID": "42", "SLURM_JOB_NAME": name, "TOKEN": "hunter2"}
+    environ |= {"SLURM_JOB_ACCOUNT": name, "SLURM_JOB_PARTITION": "gpu"}
     load = {"name": name, "uid": 1, "cgroup": CGROUP, "environ": environ}
     node.simulation.set_load(node.cards[1].uuid, 5_000_001, 0.8, 6 * 2**30, **load)
 
@@ -48,6 +49,7 @@ def test_names_are_served_beyond_loopback_only_with_a_login_or_the_setting(
     asked = {"headers": login("ann", "x")}
     scrape = daemon.until(lambda s: s.all("job_gpu_info") and s.all("process_info"), **asked)
     assert scrape.labels("job_gpu_info", job_id="42")["user"] == ("daemon" if shown else "")
+    assert scrape.labels("job_gpu_info", job_id="42")["partition"] == "gpu"
     for path in PAGES:
         response = daemon.get(path, **asked)
         assert response.status == 200
