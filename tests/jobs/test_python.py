@@ -46,7 +46,10 @@ def test_phases_and_labels_reach_the_report_and_the_record(node):
     assert (epoch.utilization_ratio > 0.9, epoch.max_memory_used_bytes) == (True, 2**30)
     [saved] = gisagent.load(node.folder)
     assert (saved.phases, saved.job.labels) == (job.report.phases, {"lr": "0.1"})
-    assert [(row["phase"], row["label_lr"]) for row in saved.rows("phases")][0] == ("epoch", "0.1")
+    assert [(row["phase"], row["label_lr"]) for row in saved.rows("phases")] == [
+        ("epoch", "0.1"),
+        ("7", "0.1"),
+    ]
 
 
 def test_the_end_of_a_phase_is_read_without_waiting_for_the_interval(node):

@@ -36,7 +36,11 @@ def task(number, rate, *, user="ada", busy=0.9, start=None, code=0):
     return record(
         range(start, start + 361, 10),
         lambda time: steady(time - PAST) | {"utilization_ratio": busy},
-        id=job_id, name="train", user=user, labels=labels, interval=10,
+        id=job_id,
+        name="train",
+        user=user,
+        labels=labels,
+        interval=10,
         end={"exit_code": code},
     )
 
@@ -216,7 +220,8 @@ def test_the_shares_of_two_users_of_one_card_sum_to_its_energy():
 
 def test_slices_of_one_card_count_their_own_time_and_its_energy_once():
     def on_slice(name):
-        job = record(id=name)
+        pid = ord(name)
+        job = record(id=name, processes=[GpuProcess(pid, True, GIB, 0.9)], identify=owning(pid))
         gpu = replace(job.gpus[0], uuid=f"MIG-{name}", parent_uuid=card().uuid)
         return replace(job, gpus=(replace(gpu, energy_share_joules=3_000),))
 
