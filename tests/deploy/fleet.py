@@ -21,7 +21,12 @@ GIB = 2**30
 def _slurm(job_id, name):
     return {
         "cgroup": f"0::/system.slice/slurmstepd.scope/job_{job_id}/step_0/user/task_0",
-        "environ": {"SLURM_JOB_ID": str(job_id), "SLURM_JOB_NAME": name},
+        "environ": {
+            "SLURM_JOB_ID": str(job_id),
+            "SLURM_JOB_NAME": name,
+            "SLURM_JOB_ACCOUNT": f"lab-{name}",
+            "SLURM_JOB_PARTITION": "gpu",
+        },
         "uid": 0,
     }
 

@@ -80,7 +80,7 @@ def test_the_committed_files_are_the_generators_output(tmp_path):
     kept = {path.relative_to(DEPLOY): path.read_text() for path in folder.iterdir()}
     stale = [str(path) for path in {*made, *kept} if made.get(path) != kept.get(path)]
     assert not stale, "run python -m deploy.grafana.generator"
-    assert sorted(DASHBOARDS) == ["fleet", "job", "node", "stress"]
+    assert sorted(DASHBOARDS) == ["fleet", "job", "node", "stress", "usage"]
 
 
 @pytest.mark.rig

@@ -15,6 +15,7 @@ CHOICES = {
     "node": [{"node": "server"}, {"node": "workstation"}, {"node": "mig"}],
     "job": [{"job": "42"}, {"job": "41"}, {"job": POD}],
     "stress": [{}],
+    "usage": [{}],
 }
 PANELS = [
     pytest.param(name, panel, id=f"{name}: {panel['title']}")
@@ -181,6 +182,24 @@ def test_an_ended_job_and_a_pod_on_a_slice_have_their_totals(fleet):
     (row,) = pod.table("Its GPUs")
     assert row["GPU"].startswith("0000:17:00.0 MIG ")
     assert row["Model"] == "NVIDIA H200 3g.71gb"
+
+
+def test_usage_names_who_wasted_gpu_hours_and_each_accounts_energy(fleet):
+    view = fleet.view("usage")
+    jobs = {row["Job"]: row for row in view.table("Jobs that wasted the most")}
+    assert {"41", "42", "43", POD} <= jobs.keys()
+    assert jobs["43"]["Wasted GPU hours"] == pytest.approx(jobs["43"]["GPU hours"])
+    # Three of its cards work all the time, and the fourth for half of it.
+    assert jobs["42"]["Wasted GPU hours"] / jobs["42"]["GPU hours"] == pytest.approx(
+        1 / 8, abs=0.04
+    )
+    accounts = {row["Account"]: row["Energy"] for row in view.table("By account")}
+    assert accounts.keys() == {"lab-train", "lab-notebook", "lab-test", "(none)"}
+    assert accounts["lab-train"] == pytest.approx(jobs["42"]["Energy"])
+    for label in ("user", "account", "partition", "namespace"):
+        for title in ("GPU hours", "Wasted GPU hours", "Energy"):
+            rows = view.table(f"By {label}")
+            assert sum(row[title] for row in rows) == pytest.approx(view.number(title))
 
 
 def test_verdicts_and_benchmarks_are_those_of_the_runs(fleet):

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
-from deploy.grafana.generator import fleet, job, node, stress
+from deploy.grafana.generator import fleet, job, node, stress, usage
 
 DEPLOY = Path(__file__).parents[2]
 
 
 def generate() -> dict[Path, str]:
     files = {}
-    for dashboard in (fleet.build(), node.build(), job.build(), stress.build()):
+    for dashboard in (fleet.build(), node.build(), job.build(), usage.build(), stress.build()):
         text = json.dumps(dashboard, cls=JSONEncoder, indent=1, sort_keys=True) + "\n"
         files[Path(f"grafana/dashboards/{dashboard.uid}.json")] = text
     return files

@@ -9,7 +9,7 @@ from grafana_foundation_sdk.models import dashboard as model
 from deploy.grafana.generator.panels import DATASOURCE, Panel
 
 Variable = Builder[model.VariableModel]
-_DASHBOARDS = ("fleet", "node", "job", "stress")
+_DASHBOARDS = ("fleet", "node", "job", "usage", "stress")
 
 
 def choice(name: str, label: str, text: str, options: Mapping[str, str]) -> Variable:
@@ -47,12 +47,15 @@ def page(
     rows: Mapping[str, Sequence[Panel]],
     *,
     since: str,
+    refresh: str = "1m",
     folded: Sequence[str] = (),
     marks: Sequence[build.AnnotationQuery] = (),
 ) -> model.Dashboard:
     """A row named "" has no heading; a ``folded`` one runs its queries only when opened."""
     dashboard = build.Dashboard(f"gisagent / {name.title()}").uid(f"gisagent-{name}")
-    dashboard.description(text).tags(["gisagent", "gpu"]).time(f"now-{since}", "now").refresh("1m")
+    dashboard.description(text).tags(["gisagent", "gpu"]).time(f"now-{since}", "now").refresh(
+        refresh
+    )
     dashboard.tooltip(model.DashboardCursorSync.CROSSHAIR)
     source = build.DatasourceVariable("datasource").label("Data source").type("prometheus")
     dashboard.variables([source, *variables]).annotations(list(marks))
