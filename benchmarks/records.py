@@ -1,6 +1,6 @@
 """A 30-day job's memory and record, and the time to report many nodes or jobs. It needs no GPU.
 
-    python benchmarks/records.py [--parts long,merge,table] [--nodes 1000] [--jobs 10000]
+    python benchmarks/records.py [--parts long,merge,table,phase] [--nodes 1000] [--jobs 10000]
 
 The snapshots are scripted; the totals, the store and `gisagent report` are the real ones. Each
 figure comes from a fresh process. Beside the merge stands the time that Python's json takes
@@ -23,6 +23,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT)]
 
+import gisagent  # noqa: E402
 from gisagent.model.report import ERROR_COUNTS  # noqa: E402
 from gisagent.model.snapshot import GpuProcess  # noqa: E402
 from gisagent.records.store import write_record  # noqa: E402
@@ -170,9 +171,28 @@ def many_jobs(scratch, jobs):
     }
 
 
+def phases(scratch):
+    """An empty phase in a real `track()` on a simulated node, with its recorder at work."""
+    settings = {"SIMULATE": "true", "STATE_DIR": str(scratch), "DCGM_HOST": "off"}
+    os.environ.update({f"GISAGENT_{name}": value for name, value in settings.items()})
+    took = []
+    with gisagent.track(output=scratch / "phases") as job:
+        for number in range(20_000):
+            started = time.perf_counter()
+            with job.phase(f"step-{number % 100}"):
+                pass
+            took.append(time.perf_counter() - started)
+            time.sleep(0.0005)
+    took.sort()
+    median, rare = took[len(took) // 2], took[-len(took) // 1_000]
+    print(f"A phase: median {median * 1e6:.0f} us, 99.9th percentile {rare * 1e6:.0f} us")
+    counted = sum(phase.count for phase in job.report.phases)
+    return {"every phase counted": counted == len(took), "a phase under 1 ms": rare < 1e-3}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--parts", default="long,merge,table")
+    parser.add_argument("--parts", default="long,merge,table,phase")
     parser.add_argument("--interval", type=int, default=30, help="seconds, for the 30-day job")
     parser.add_argument("--nodes", type=int, default=1_000)
     parser.add_argument("--jobs", type=int, default=10_000)
@@ -190,6 +210,8 @@ def main():
             targets |= many_nodes(Path(scratch), options.nodes)
         if "table" in options.parts:
             targets |= many_jobs(Path(scratch), options.jobs)
+        if "phase" in options.parts:
+            targets |= phases(Path(scratch))
     missed = [name for name, met in targets.items() if not met]
     print(f"Missed: {', '.join(missed)}" if missed else "All targets met")
     return bool(missed)

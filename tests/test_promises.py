@@ -11,16 +11,20 @@ import typer
 import gisagent
 from gisagent.cli import gis
 from gisagent.cli.main import COMMANDS, build_app
+from gisagent.jobs.track import TrackedJob
 from gisagent.model.gpu_map import Conflict
 from gisagent.model.report import Report
+from gisagent.reports.groups import Group
+from gisagent.reports.interactive import JobReport, JobReports
 from gisagent.reports.ranking import Ranking
-from gisagent.reports.spreadsheet import COLUMNS
+from gisagent.reports.spreadsheet import COLUMNS, GROUP_COLUMNS
 from gisagent.settings import ROWS, load_settings
 from tests.daemon.metrics_page import METRICS
 from tests.daemon.running import Daemon
 from tests.support import DATA, eventually
 
 PINNED = DATA / "public-interface.txt"
+RECORD = DATA / "format1/record-job.json"
 ROUTES = ("/", "/metrics", "/health", "/ready")
 JSON_ROUTES = ("/api/v1/gpus", "/api/v1/readings", "/api/v1/jobs")
 
@@ -64,6 +68,10 @@ def python_names():
     for kind in (gisagent.Gpu, gisagent.GpuMap):
         names = (field.name for field in dataclasses.fields(kind))
         yield from (f"python {kind.__name__}.{name}" for name in names)
+    for kind in (TrackedJob, JobReport, JobReports):
+        yield from (f"python {kind.__name__}.{name}" for name in vars(kind) if name[0] != "_")
+    for per in ("run", "sample"):
+        yield from (f"python rows({per}) {key}" for key in gisagent.load(RECORD).rows(per)[0])
 
 
 def served(node, tmp_path):
@@ -91,7 +99,7 @@ def served(node, tmp_path):
 @pytest.mark.torch
 def test_nothing_public_disappears_and_nothing_new_goes_unlisted(simulate, tmp_path):
     node = simulate("mig")
-    report = node.json("report", DATA / "format1/record-job.json")
+    report = node.json("report", RECORD)
     benchmarked = json_keys(node.json("list", "--benchmark"), "list")
     present = {
         *flags(typer.main.get_command(build_app(COMMANDS)), "gisagent"),
@@ -108,6 +116,9 @@ def test_nothing_public_disappears_and_nothing_new_goes_unlisted(simulate, tmp_p
         *(f"json report.jobs[].{key}" for key in report["jobs"][0]),
         *value_keys(Ranking, "json report.rankings[]"),
         *(f"csv report {place:03} {column}" for place, column in enumerate(COLUMNS)),
+        *(f"json report.{key}" for key in node.json("report", RECORD, "--by", "job")),
+        *value_keys(Group, "json report.groups[]"),
+        *(f"csv report --by {place:03} {column}" for place, column in enumerate(GROUP_COLUMNS)),
         *json_keys(node.json("list", "--verify"), "list"),
         # A benchmark's other keys are pinned with the report's.
         *(key for key in benchmarked if key.endswith((".benchmark", ".score"))),

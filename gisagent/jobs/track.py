@@ -103,10 +103,10 @@ class TrackedJob:
     def report(self) -> "JobReport":
         """While it records, the figures so far. Of a decorated function, its latest call's."""
         # Imported late: a program that only asks for the map needs no renderer.
-        from gisagent.reports.interactive import JobReport
+        from gisagent.reports.interactive import for_python
 
         self._require_started("report")
-        return JobReport.of(self._recorder.report())
+        return for_python(self._recorder.report())
 
     def start(self) -> "TrackedJob":
         """Begin to record, until `stop` or the end of the program."""

@@ -28,10 +28,6 @@ _ROWS: dict[str, Callable[[Sequence[Report]], Iterator[Row]]] = {
 class JobReport(Report):
     """One job's report. Its attributes are the keys of its JSON."""
 
-    @classmethod
-    def of(cls, report: Report) -> "JobReport":
-        return cls(**attributes(report))
-
     def rows(self, per: str = "run") -> list[Row]:
         """A flat dict for each ``run``, ``gpu``, ``phase`` or ``sample``. Unknown is None."""
         return list(_ROWS[_row_kind(per)]([self]))
@@ -70,7 +66,7 @@ class JobReports(Sequence[JobReport]):
     def __getitem__(self, place: int | slice) -> "JobReport | JobReports":
         if isinstance(place, slice):
             return JobReports(self._jobs[place])
-        return JobReport.of(explain(self._jobs[place].report))
+        return for_python(explain(self._jobs[place].report))
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -84,6 +80,10 @@ class JobReports(Sequence[JobReport]):
         if not self._jobs:
             return None
         return notebook.table_html(group_table(self._jobs, "job"), MAX_SHOWN_JOBS)
+
+
+def for_python(report: Report) -> JobReport:
+    return JobReport(**attributes(report))
 
 
 def _row_kind(typed: object) -> str:
