@@ -18,6 +18,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def storable(text: str) -> str:
+    """Escape the bytes that are not UTF-8, which would come back from a record as other text."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def quoted(value: object) -> str:
     """A user's value as it stands in a message: quoted, escaped and short."""
     text = str(value)
@@ -33,6 +38,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def decode(data: bytes) -> str | None:
     """A saved file's text, with Unix line ends. None if it is not UTF-8, UTF-16 or cp1252."""
+    if data.isascii() and b"\r" not in data and b"\0" not in data:
+        return data.decode()
     # Imported late: most commands read no user's file, and the import takes 15 ms.
     from charset_normalizer import from_bytes
 
