@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gisagent.model.health import Action
+
 Result = Literal["pass", "fail", "inconclusive"]
 WORST_FIRST: tuple[Result, ...] = ("fail", "inconclusive", "pass")
 
@@ -37,6 +39,23 @@ class Verdict:
             tuple(dict.fromkeys(reason for each in ordered for reason in each.reasons)),
             tuple(dict.fromkeys(warning for each in ordered for warning in each.warnings)),
         )
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """One check of `diag` on one card."""
+
+    name: str
+    result: Literal["pass", "warning", "fail", "skipped"]
+    value: float | None = None
+    expected: float | None = None
+    unit: str | None = None
+    # Where the expectation comes from, or what was looked at. If it was skipped, why.
+    basis: str = ""
+    # Of a warning or a failure.
+    message: str | None = None
+    next_step: str | None = None
+    action: Action = "none"
 
 
 @dataclass(frozen=True)
