@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from gisagent.model.connection import Connection
 from gisagent.model.field import Fields
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.model.sighting import BROKEN, GpuState, SourceStatus, Survey
@@ -99,6 +100,10 @@ class Node:
         if any(gpu.state == "unresponsive" for gpu in self._shown or ()):
             return Survey(SourceStatus("down", "beside a hung card, CUDA would hang too"))
         return survey_cuda(self.machine, variables)
+
+    def connection(self, uuid: str, other: str) -> Connection | None:
+        """The way between two cards, if the driver says. Any thread may ask."""
+        return self._nvml.connection(uuid, other, ROUND_SECONDS)
 
     def snapshot(
         self,

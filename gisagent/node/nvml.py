@@ -6,6 +6,7 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import replace
 
+from gisagent.model.connection import Connection
 from gisagent.model.field import Fields
 from gisagent.model.sighting import Sighting, SourceStatus, Survey
 from gisagent.model.snapshot import CardReply
@@ -101,6 +102,13 @@ class NvmlClient:
         failed: Future[CardReply] = Future()
         failed.set_exception(ChildDiedError("no collector runs"))
         return failed
+
+    def connection(self, uuid: str, other: str, seconds: float) -> Connection | None:
+        if child := self._child:
+            asked: Future[Connection | None] = child.submit(uuid, "connection", uuid, other)
+            if finishes(asked, time.monotonic() + seconds) and not asked.exception():
+                return asked.result()
+        return None
 
     def rest(self, uuid: str) -> None:
         if child := self._child:

@@ -5,6 +5,10 @@ from collections.abc import Mapping
 
 from gisagent.simulator.spec import Card
 
+# Every simulated link ends at an NVSwitch, on this bus.
+SWITCH_BUS = 0xFF
+P2P_UNSUPPORTED = 5
+
 
 def link_errors(card: Card, values: Mapping[str, float], total: float, link: int) -> int | None:
     """One link's share of a count. A link that dies takes its share with it."""

@@ -217,6 +217,18 @@ class SimulatedNvml:
             raise _NvmlError(INVALID)
         out.value = link < self._reading(handle, "nvlink_links_up")
 
+    def _NvLinkRemotePciInfo(self, handle: Any, link: int, out: Any) -> None:
+        out.bus = nvlink.SWITCH_BUS
+
+    def _P2PStatus(self, handle: Any, other: Any, way: int, out: Any) -> None:
+        linked = all(self._readings(each).get("nvlink_links_up") for each in (handle, other))
+        out.value = 0 if linked else nvlink.P2P_UNSUPPORTED
+
+    def _TopologyCommonAncestor(self, handle: Any, other: Any, out: Any) -> None:
+        # The upper half of the buses is the second CPU's.
+        cpus = {self._device(each)[0].bus_id.numbers[1] >> 7 for each in (handle, other)}
+        out.value = 30 if len(cpus) == 1 else 50
+
     def _NvLinkErrorCounter(self, handle: Any, link: int, counter: int, out: Any) -> None:
         out.value = self._link_errors(
             handle, f"{tables.NVLINK_ERRORS[counter]}_nvlink_errors", link

@@ -9,6 +9,7 @@ SCALARS: dict[str, tuple[str | dict[int, str], float]] = {
     "PowerUsage": ("power_watts", 1e3),
     "EnforcedPowerLimit": ("power_limit_watts", 1e3),
     "PowerManagementLimit": ("configured_power_limit_watts", 1e3),
+    "PowerManagementDefaultLimit": ("default_power_limit_watts", 1e3),
     "TotalEnergyConsumption": ("energy_joules", 1e3),
     "Temperature": ({0: "temperature_celsius"}, 1),
     "TemperatureThreshold": (
@@ -22,6 +23,9 @@ SCALARS: dict[str, tuple[str | dict[int, str], float]] = {
     ),
     "FanSpeed": ("fan_speed_ratio", 100),
     "ClockInfo": ({1: "sm_clock_hertz", 2: "memory_clock_hertz"}, 1e-6),
+    "MaxClockInfo": ({1: "max_sm_clock_hertz", 2: "max_memory_clock_hertz"}, 1e-6),
+    "MemoryBusWidth": ("memory_bus_width_bytes", 8),
+    "PersistenceMode": ("persistence_mode", 1),
     "CurrentClocksThrottleReasons": ("clock_event_reasons", 1),
     "PerformanceState": ("performance_state", 1),
     "EncoderUtilization": ("encoder_utilization_ratio", 100),
@@ -57,6 +61,7 @@ FIELD_VALUES: dict[int, tuple[str, float]] = {
     78: ("slowed_low_utilization_seconds", 1e9),
     79: ("slowed_reliability_seconds", 1e9),
     82: ("memory_temperature_celsius", 1),
+    90: ("nvlink_speed_bytes_per_second", 1e-6),
     138: ("nvlink_tx_bytes", 2**-10),
     139: ("nvlink_rx_bytes", 2**-10),
     142: ("correctable_remapped_rows", 1),
@@ -65,7 +70,7 @@ FIELD_VALUES: dict[int, tuple[str, float]] = {
     145: ("row_remap_failed", 1),
     230: ("recovery_action", 1),
 }
-NARROW_FIELD_VALUES = (29, 30, 31, 82, 230)
+NARROW_FIELD_VALUES = (29, 30, 31, 82, 90, 230)
 # Field values whose scope is one link.
 LINK_ERROR_FIELDS = {
     206: "malformed_packet_nvlink_errors",
@@ -124,6 +129,7 @@ _FIRST_DRIVER = {
     "RunningProcesses_v2": 455,
     "MPSCompute": 470,
     "MemoryInfo_v2": 510,
+    "MemoryBusWidth": 510,
     "Gpm": 520,
     "ModuleId": 525,
     "GpuFabricInfo": 525,

@@ -66,8 +66,11 @@ def card_readings(card: Card, history: History, busy: float, allocated: int) -> 
         "utilization_ratio": round(busy, 2),
         "memory_utilization_ratio": round(0.23 * busy, 2),
         "clock_event_reasons": _POWER_CAP if busy >= _CAPPED_FROM else 0 if busy else _IDLE,
-        **({"sm_clock_hertz": _BOOST_HERTZ} if busy else {}),
     }
+    if busy:
+        replaced["sm_clock_hertz"] = min(_BOOST_HERTZ, idle.get("max_sm_clock_hertz", math.inf))
+    if busy and "max_memory_clock_hertz" in idle:
+        replaced["memory_clock_hertz"] = idle["max_memory_clock_hertz"]
     values = {name: replaced.get(name, value + added.get(name, 0)) for name, value in idle.items()}
     values.update(_memory(idle, allocated))
     if card.slices:

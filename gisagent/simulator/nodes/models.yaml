@@ -8,6 +8,7 @@ common:
   memory_used_bytes: 0
   clock_event_reasons: 1
   performance_state: 0
+  persistence_mode: 1
   pcie_replays: 0
   pcie_link_width: 16
   pcie_link_max_width: 16
@@ -31,6 +32,11 @@ models:
     readings:
       power_watts: 78.951
       power_limit_watts: 700
+      default_power_limit_watts: 700
+      max_sm_clock_hertz: 1980000000
+      max_memory_clock_hertz: 3201000000
+      memory_bus_width_bytes: 752
+      nvlink_speed_bytes_per_second: 26562000000
       energy_joules: 2187.451
       temperature_celsius: 35
       memory_temperature_celsius: 37
@@ -63,6 +69,11 @@ models:
     readings:
       power_watts: 130.361
       power_limit_watts: 700
+      default_power_limit_watts: 700
+      max_sm_clock_hertz: 1980000000
+      max_memory_clock_hertz: 2619000000
+      memory_bus_width_bytes: 640
+      nvlink_speed_bytes_per_second: 26562000000
       configured_power_limit_watts: 700
       energy_joules: 104730.534
       temperature_celsius: 48
@@ -109,6 +120,11 @@ models:
     readings:
       power_watts: 142.5
       power_limit_watts: 1000
+      default_power_limit_watts: 1000
+      max_sm_clock_hertz: 1965000000
+      max_memory_clock_hertz: 3996000000
+      memory_bus_width_bytes: 960
+      nvlink_speed_bytes_per_second: 53125000000
       configured_power_limit_watts: 1000
       energy_joules: 310422.7
       temperature_celsius: 33
@@ -173,6 +189,11 @@ models:
     readings:
       power_watts: 42.5
       power_limit_watts: 300
+      default_power_limit_watts: 300
+      max_sm_clock_hertz: 1530000000
+      max_memory_clock_hertz: 877000000
+      memory_bus_width_bytes: 512
+      nvlink_speed_bytes_per_second: 25781000000
       configured_power_limit_watts: 300
       energy_joules: 90412.3
       temperature_celsius: 33
@@ -208,6 +229,10 @@ models:
     readings:
       power_watts: 21.4
       power_limit_watts: 450
+      default_power_limit_watts: 450
+      max_sm_clock_hertz: 3105000000
+      max_memory_clock_hertz: 10501000000
+      memory_bus_width_bytes: 48
       energy_joules: 51230.8
       temperature_celsius: 38
       max_operating_temperature_celsius: 90
@@ -227,6 +252,10 @@ models:
     readings:
       power_watts: 28.2
       power_limit_watts: 350
+      default_power_limit_watts: 350
+      max_sm_clock_hertz: 2100000000
+      max_memory_clock_hertz: 9751000000
+      memory_bus_width_bytes: 48
       energy_joules: 73004.1
       temperature_celsius: 41
       max_operating_temperature_celsius: 93
@@ -247,6 +276,10 @@ models:
     readings:
       power_watts: 12.6
       power_limit_watts: 250
+      default_power_limit_watts: 250
+      max_sm_clock_hertz: 1911000000
+      max_memory_clock_hertz: 5505000000
+      memory_bus_width_bytes: 44
       temperature_celsius: 31
       slowdown_temperature_celsius: 93
       shutdown_temperature_celsius: 96

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from gisagent.model.connection import Connection
 from gisagent.model.field import Fields
 from gisagent.model.sighting import Sighting, SourceStatus, Survey
 from gisagent.model.snapshot import CardReply
@@ -16,6 +17,7 @@ from gisagent.sources.nvml.events import XidEvents
 from gisagent.sources.nvml.identity import Identities, identify
 from gisagent.sources.nvml.processes import ProcessLists
 from gisagent.sources.nvml.readings import CardLostError, Reader
+from gisagent.sources.nvml.topology import connection
 from gisagent.util.errors import UnavailableError
 from gisagent.util.limits import NO_THREAD
 
@@ -75,6 +77,12 @@ class Collector:
             return CardReply(card.read(names, detail), xids, listening_since=since)
         except CardLostError as error:
             return CardReply({}, xids, lost=str(error), listening_since=since)
+
+    def connection(self, uuid: str, other_uuid: str) -> Connection | None:
+        if uuid not in self._cards or other_uuid not in self._cards:
+            return None
+        handle, other = (self._cards[each].readers[each].handle for each in (uuid, other_uuid))
+        return connection(self._nvml, handle, other)
 
     def rest(self, uuid: str) -> None:
         """Stop tracking a card's peak values."""

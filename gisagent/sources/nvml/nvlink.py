@@ -10,6 +10,7 @@ from gisagent.sources.nvml.binding import LOST, UNSUPPORTED
 from gisagent.sources.nvml.values import Answer, read_values
 
 _MAX_LINKS = 72
+_SPEED, _SPEED_OF_A_LINK = 90, 164
 # A bit error rate is a mantissa and a negative power of ten. This power means "no errors".
 _NO_BIT_ERRORS = 255
 
@@ -45,17 +46,23 @@ class NvLinks:
 
     def bit_error_rate(self, field: int) -> float | None:
         """The rate of the worst link that is up."""
-        packed = map(int, self._each(self._up(), partial(self._field, field)).values())
+        packed = map(int, self._each(self.up(), partial(self._field, field)).values())
         parts = [(value >> 8 & 0xF, value & 0xFF) for value in packed]
         return max((0 if e == _NO_BIT_ERRORS else m / 10**e for m, e in parts), default=None)
 
-    def _up(self) -> list[int]:
+    def speed(self) -> float | None:
+        """One link's raw rate each way, in MB/s. Newer drivers drop the field for all links."""
+        asked = [(_SPEED_OF_A_LINK, link) for link in self.up()[:1]]
+        answers = read_values(self._nvml, self._handle, [*asked, (_SPEED, 0)]) if asked else ()
+        return next((value for code, value in answers if value and not code), None)
+
+    def up(self) -> list[int]:
         if self._states is None:
             self.states()
         return [link for link, up in (self._states or {}).items() if up]
 
     def _sum(self, counts: dict[int, float], read: Callable[[int], Answer]) -> float | None:
-        up = self._up()
+        up = self.up()
         counts.update(self._each(up, read))
         for link in counts.keys() - up:
             # Its last errors may have come after we last read it, and it may also answer 0.

@@ -33,6 +33,7 @@ class Reader:
             "FieldValues": partial(read_values, nvml, handle),
             "MemoryInfo": self._memory,
             "NvLinkState": links.states,
+            "NvLinkSpeed": links.speed,
             "NvLinkErrorCounter": links.error_counter,
             "NvLinkErrorField": links.error_field,
             "NvLinkBitErrorRate": links.bit_error_rate,
