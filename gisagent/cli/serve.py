@@ -53,13 +53,13 @@ def command(
     context: typer.Context,
     address: Address = None,
     collect_interval: Milliseconds = None,
-    engine: Engine = None,
+    host_engine: Engine = None,
 ) -> None:
     """Serve the map, readings, health and jobs to Prometheus, and as JSON and a status page."""
     from gisagent.daemon.serve import serve
 
     interval = collect_interval and milliseconds(collect_interval, "--collect-interval")
-    given = {"listen": address, "interval": interval, "dcgm_host": engine, **_given(context)}
+    given = {"listen": address, "interval": interval, "dcgm_host": host_engine, **_given(context)}
     flags = {name: value for name, value in given.items() if value is not None}
     warnings: list[str] = []
     drop_in = settings.dcgm_exporter_metrics or settings.collectors

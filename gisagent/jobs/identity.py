@@ -32,7 +32,7 @@ def identify(
     job_id: str | None = None,
     name: str | None = None,
     *,
-    kind: Literal["job", "stress", "bench"] = "job",
+    kind: Literal["job", "stress", "bench", "diag"] = "job",
     default_name: str | None = None,
     environ: Mapping[str, str] = os.environ,
 ) -> JobInfo:

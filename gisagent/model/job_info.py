@@ -21,7 +21,7 @@ class JobInfo:
 
     id: str
     name: str | None = None
-    kind: Literal["job", "stress", "bench"] = "job"
+    kind: Literal["job", "stress", "bench", "diag"] = "job"
     user: str | None = None
     uid: int | None = None
     cluster: str | None = None

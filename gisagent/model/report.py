@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gisagent.model.gpu_map import Indices
-from gisagent.model.health import Health
+from gisagent.model.health import Action, Health
 from gisagent.model.job_info import JobInfo
-from gisagent.model.report_results import BenchResult, Reason, StressResult, Verdict
+from gisagent.model.report_results import BenchResult, CheckResult, Reason, StressResult, Verdict
 from gisagent.model.sighting import GpuState
 from gisagent.util.typed_json import Points, encode
 
@@ -178,6 +178,10 @@ class GpuReport(Figures, Placement):
     verdict: Verdict | None = None
     stress: StressResult | None = None
     bench: BenchResult | None = None
+    # Of `diag`.
+    level: int | None = None
+    checks: tuple[CheckResult, ...] = ()
+    action: Action | None = None
     # Of a stress run or a benchmark: what was tested. A slice has its card's.
     serial: str | None = None
     vbios: str | None = None

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gisagent.model.connection import Connection
 from gisagent.model.health import Action
 
 Result = Literal["pass", "fail", "inconclusive"]
@@ -107,6 +108,7 @@ class StressResult:
     memory_errors: int | None = None
     # The mean under load, without the worker's start.
     load_power_watts: float | None = None
+    load_sm_clock_hertz: float | None = None
     # A card that was held to a target is not ranked.
     target_utilization_ratio: float | None = None
     target_power_watts: float | None = None
@@ -128,6 +130,10 @@ class StressResult:
     seed: int | None = None
     pulsed: bool = False
 
+    @property
+    def has_errors(self) -> bool:
+        return bool(self.wrong_results or self.memory_errors)
+
     def speed(self) -> tuple[str | None, float | None]:
         """The type and the FLOP/s by which the card is compared: torch's, if it had products."""
         if self.dtype:
@@ -145,6 +151,8 @@ class Rate:
     per_joule: float | None = None
     # "builtin", "torch" or "simulated".
     engine: str | None = None
+    # FLOP in each clock cycle of the slowest SM, where the engine counts cycles.
+    per_sm_clock: float | None = None
 
 
 @dataclass(frozen=True)
@@ -163,3 +171,8 @@ class BenchResult:
     pcie_link_max_generation: int | None = None
     pcie_link_width: int | None = None
     pcie_link_max_width: int | None = None
+    # By the other GPU's UUID.
+    connections: Mapping[str, Connection] = field(default_factory=dict)
+    # Bus bandwidth, as nccl-tests defines it.
+    all_reduce_bytes_per_second: Rate | None = None
+    compute_capability: str | None = None

@@ -29,7 +29,7 @@ from gisagent.util.words import (
 MAX_GPU_ROWS = 32
 MAX_NODE_ROWS = 64
 
-_KINDS = {"job": "Job", "stress": "Stress run", "bench": "Benchmark"}
+_KINDS = {"job": "Job", "stress": "Stress run", "bench": "Benchmark", "diag": "Diagnosis"}
 _TONES: dict[str, Tone] = {
     **dict.fromkeys(("health", "program_fault", "no_readings", "missing_nodes"), "bad"),
     **dict.fromkeys(("energy_integrated", "shared", "unattributed", "dcgm_disagrees"), "plain"),

@@ -10,8 +10,8 @@ from gisagent.model.report import GpuReport, Report
 from gisagent.records.labels import gpu_labels
 
 Layout = tuple[str, ...]
-# Kind, model, type (None for memory bandwidth), the product's shape and the card's layout.
-Contest = tuple[str, str, str | None, tuple[int, ...], Layout]
+# Kind, model, type (None for memory bandwidth), the product's shape, layout and power limit.
+Contest = tuple[str, str, str | None, tuple[int, ...], Layout, float | None]
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Ranking:
     shape: tuple[int, ...]
     # For slices: the names of all that were loaded on each one's card.
     layout: Layout
+    power_limit_watts: float | None
     # The unit of ``median`` and of each card's ``value``.
     measure: str
     median: float
@@ -66,18 +67,19 @@ def _rates(gpu: GpuReport, layout: Layout) -> Iterator[tuple[Contest, float]]:
     warnings = gpu.verdict.warnings if gpu.verdict else ()
     if gpu.name is None or is_crowded(gpu) or any(warning.code == "shared" for warning in warnings):
         return
+    limit = gpu.power_limit_watts
     if stress := gpu.stress:
         held = stress.target_utilization_ratio or stress.target_power_watts or stress.pulsed
         # A run that was cut short may not have reached its speed.
         cut_short = gpu.verdict and gpu.verdict.result == "inconclusive"
         dtype, flops = stress.speed()
         if dtype and flops and not held and not cut_short:
-            yield ("stress", gpu.name, dtype, stress.shape, layout), flops
+            yield ("stress", gpu.name, dtype, stress.shape, layout, limit), flops
     if gpu.bench:
         for dtype, rate in gpu.bench.flops_per_second.items():
-            yield ("bench", gpu.name, dtype, (), layout), rate.value
+            yield ("bench", gpu.name, dtype, (), layout, limit), rate.value
         if memory := gpu.bench.memory_bytes_per_second:
-            yield ("bench", gpu.name, None, (), layout), memory.value
+            yield ("bench", gpu.name, None, (), layout, limit), memory.value
 
 
 def _ranking(

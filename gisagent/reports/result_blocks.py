@@ -60,7 +60,7 @@ def result_tables(report: Report) -> Iterator[Block]:
             for label, gpu in named
         ]
         yield Table("Tested", ["GPU", "Serial", "VBIOS", "Driver"], rows, 4)
-    if report.job.kind == "stress" and named:
+    if (report.job.kind == "stress" or any(gpu.stress for _, gpu in named)) and named:
         header = ["GPU", "Verdict", "Type", "Rate", "Power", "Of limit", "Peak temp", "Memory temp"]
         header.append("Held")
         rows = [[label, *_load_cells(gpu)] for label, gpu in named]
@@ -199,6 +199,7 @@ def ranking_blocks(rankings: Sequence[Ranking]) -> Iterator[Block]:
             model += f" ({loaded} loaded on each card)"
         title = f"Ranking of {model}, {ranking.dtype or 'memory'} ({ranking.kind})"
         caption = f"{plural(len(cards), 'card')}, median {scaled(ranking.median, unit)}"
+        caption += f" at {watts(ranking.power_limit_watts)}" if ranking.power_limit_watts else ""
         caption += f", {plural(len(slow), 'outlier')}."
         if len(rows) < len(cards):
             caption += " --format json ranks them all."

@@ -2,18 +2,20 @@
 
 import itertools
 import random
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean, geometric_mean
 from typing import Any
 
+from gisagent.model.connection import Connection
 from gisagent.model.report import Report
 from gisagent.model.report_results import BenchResult, Rate, Verdict
 from gisagent.stress import causes
+from gisagent.stress.engines import Engines
 from gisagent.stress.gpu_run import GpuRun
+from gisagent.stress.peers import BAD_PAIR_STEP, Pair, bad_cards, blamed
 from gisagent.stress.session import Session
 from gisagent.stress.targets import label
-from gisagent.stress.verdict import Outcome, wrong_result
+from gisagent.stress.verdict import WRONG_STEP, Outcome, wrong_result
 from gisagent.stress.worker.protocol import (
     Failed,
     KeepCopying,
@@ -29,7 +31,7 @@ from gisagent.stress.worker.sampling import HOST_COPIES
 
 # The driver averages power over the last second, so earlier readings include other work.
 POWER_LAG_SECONDS = 1.1
-BUSY_SECONDS, LINK_SECONDS, PEER_SECONDS = 1.5, 0.15, 0.08
+BUSY_SECONDS, QUICK_SECONDS, LINK_SECONDS, PEER_SECONDS = 1.5, 0.6, 0.15, 0.08
 # Host load comes in bursts, so host links are measured several times, seconds apart.
 LINKS_AFTER = ("fp64", "fp16", "builtin_fp64", "builtin_tensor_fp16", "memory")
 HANG_SECONDS = 60.0
@@ -51,7 +53,8 @@ class _Card:
         self.peers: dict[str, Rate] = {}
         self.link: dict[str, int] = {}
         self.faults: list[Verdict] = []
-        self.powers: deque[tuple[float, float]] = deque(maxlen=1_000)
+        self.connections: dict[str, Connection] = {}
+        self.capability: str | None = None
 
     def take(self, name: str, reply: Reply) -> None:
         """Record a result. A repeated measurement keeps its best rate, unless one attempt fails."""
@@ -69,7 +72,7 @@ class _Card:
     def unmeasured(self, name: str, reply: Refused, measurer: "_Card") -> None:
         cause = causes.explain(Failed("run", reply.text), started=True)
         if cause.result == "fail":  # After such an error, every call in that worker fails.
-            measurer.gpu_run.end(cause)
+            measurer.gpu_run.end_worker(cause)
         else:
             self.missed(name, cause)
 
@@ -85,9 +88,10 @@ class _Card:
         gpu_run, rates = self.gpu_run, self.rates
         parts = [*self.faults, *filter(None, [gpu_run.ending])]
         if not gpu_run.ending and (interrupted or not rates):
-            message = "it was interrupted" if interrupted else "no measurement succeeded"
-            code = "interrupted" if interrupted else "no_work"
-            parts.append(causes.ended("inconclusive", code, message, "Run it again."))
+            none = causes.ended(
+                "inconclusive", "no_work", "no measurement succeeded", "Run it again."
+            )
+            parts.append(causes.interrupted() if interrupted else none)
         self._warn_of_slow_link()
         result = BenchResult(
             {dtype: rates[dtype] for dtype in self.dtypes if dtype in rates},
@@ -95,7 +99,12 @@ class _Card:
             rates.get("host_to_device"),
             rates.get("device_to_host"),
             self.peers,
-            **self.link,
+            pcie_link_generation=self.link.get("pcie_link_generation"),
+            pcie_link_max_generation=self.link.get("pcie_link_max_generation"),
+            pcie_link_width=self.link.get("pcie_link_width"),
+            pcie_link_max_width=self.link.get("pcie_link_max_width"),
+            connections=self.connections,
+            compute_capability=self.capability,
         )
         findings = Verdict.worst([*parts, Verdict("pass", (), tuple(gpu_run.warnings))])
         return Outcome(
@@ -107,11 +116,14 @@ class _Card:
         # At the power cap the clock oscillates. A mean smooths that, and a median does not.
         value = max(rates) if name in HOST_COPIES else fmean(sorted(rates)[1:-1] or rates)
         start = reply.settled or reply.began + POWER_LAG_SECONDS
-        watts = [power for when, power in self.powers if start <= when <= reply.ended]
+        during = [each for each in self.gpu_run.recent if start <= each.monotonic <= reply.ended]
+        watts = [each.values["power_watts"] for each in during if "power_watts" in each.values]
         # A slice has no power reading, and most of a link's power is used outside the card.
         known = watts and all(watts) and not self.gpu_run.gpu.parent_uuid
         per_joule = value / fmean(watts) if known and name in (*self.dtypes, "memory") else None
-        return Rate(value, (max(rates) - min(rates)) / value, per_joule, reply.engine)
+        return Rate(
+            value, (max(rates) - min(rates)) / value, per_joule, reply.engine, reply.per_sm_clock
+        )
 
     def _warn_of_slow_link(self) -> None:
         for what, prefix in (("generation", "Gen"), ("width", "x")):
@@ -122,29 +134,28 @@ class _Card:
                 self.gpu_run.warn(f"link_{what}", message, step)
 
 
-class _Bench:
+class Bench:
     def __init__(self, session: Session, show: Callable[[str], None]) -> None:
         self._session, self._show = session, show
         self.cards = [_Card(gpu_run) for gpu_run in session.gpu_runs]
 
-    def run(self) -> None:
+    def run(self, engines: Engines, *, quick: bool = False) -> None:
+        """A ``quick`` run is less exact, and is too short to tell the work per joule."""
         for card in self.cards:
             if not card.gpu_run.ending:
                 card.gpu_run.guard_temperature(None)
-                card.gpu_run.start(
-                    self._session.engines, WorkerPlan("bench", random.getrandbits(32))
-                )
+                card.gpu_run.start(engines, WorkerPlan("bench", random.getrandbits(32)))
         self._show("starting")
         for card, reply in self._await(self.cards):
             if isinstance(reply, Ready):
-                card.dtypes = reply.dtypes
+                card.dtypes, card.capability = reply.dtypes, reply.compute_capability
                 card.gpu_run.warn_of_torch(reply.torch_failure)
         dtypes = dict.fromkeys(dtype for card in self.cards for dtype in card.dtypes)
         for name in (*dtypes, "memory"):
             self._show(name)
             able = [card for card in self.cards if name in (*card.dtypes, "memory")]
-            self._measure(able, name, BUSY_SECONDS)
-            if name in LINKS_AFTER:
+            self._measure(able, name, QUICK_SECONDS if quick else BUSY_SECONDS)
+            if name in (LINKS_AFTER[-1:] if quick else LINKS_AFTER):
                 self._show("host links")
                 self._measure_links()
         whole = [c for c in self.cards if c.gpu_run.running and not c.gpu_run.gpu.parent_uuid]
@@ -152,7 +163,10 @@ class _Bench:
             card.gpu_run.end()
         if len(whole) > 1 and not self._session.signal:
             self._show("GPU to GPU")
-            self._measure_peers(whole)
+            self._measure_peers(whole, engines.without_torch())
+
+    def outcomes(self) -> list[Outcome]:
+        return [card.outcome(bool(self._session.signal)) for card in self.cards]
 
     def _measure_links(self) -> None:
         # Cards behind one PCIe switch would halve each other's speed.
@@ -177,79 +191,60 @@ class _Bench:
             values = sample.values if sample else {}
             card.link |= {name: int(values[name]) for name in LINK if name in values}
 
-    def _measure_peers(self, cards: Sequence[_Card]) -> None:
+    def _measure_peers(self, cards: Sequence[_Card], engines: Engines) -> None:
         """Measure GPU-to-GPU copies. One worker uses all cards, so any of them can fail it."""
-        leader = cards[0]
-        for card in cards:
-            if card.gpu_run.worker:  # A card in exclusive mode admits one process at a time.
-                card.gpu_run.worker.wait(5)
-        engines, plan = self._session.engines.for_copies(), WorkerPlan("bench", devices=len(cards))
-        leader.gpu_run.start(engines, plan, [card.gpu_run.uuid for card in cards])
-        self._await([leader])
+        by_uuid, leader = {card.gpu_run.uuid: card for card in cards}, cards[0].gpu_run
+        self._session.await_release()  # A card in exclusive mode admits one process at a time.
+        leader.start(engines, WorkerPlan("bench", devices=len(cards)), list(by_uuid))
+        self._await(cards[:1])
+        tried: list[Pair] = []
+        wrong: dict[Pair, str] = {}
         for (source, sender), (target, receiver) in itertools.permutations(enumerate(cards), 2):
-            if not leader.gpu_run.running or self._session.signal:
+            if not leader.running or self._session.signal:
                 break
-            leader.gpu_run.order(Measure("peer", PEER_SECONDS, source, target))
-            for _, reply in self._await([leader]):
+            tried.append(pair := (sender.gpu_run.uuid, receiver.gpu_run.uuid))
+            leader.order(Measure("peer", PEER_SECONDS, source, target))
+            if connection := self._session.node.connection(*pair):
+                sender.connections[pair[1]] = connection
+            for _, reply in self._await(cards[:1]):
                 if isinstance(reply, Measured):
-                    sender.peers[receiver.gpu_run.uuid] = sender.rate("peer", reply)
+                    sender.peers[pair[1]] = sender.rate("peer", reply)
                 elif isinstance(reply, Wrong):
-                    _blame_link(sender, receiver, reply.text)
+                    wrong[pair] = reply.text
                 elif isinstance(reply, Refused):
-                    sender.unmeasured(f"the link to {label(receiver.gpu_run.gpu)}", reply, leader)
-            ending = leader.gpu_run.ending
-            if ending and ending.reasons[0].code in ("hang", "cuda_error"):
-                leader.gpu_run.ending = None
-                _blame_link(sender, receiver, ending.reasons[0].message)
-        ending = leader.gpu_run.ending
-        if ending and ending.result != "fail":
-            leader.gpu_run.ending = None
-            leader.missed("GPU-to-GPU speed", ending)
-        leader.gpu_run.end()
+                    sender.unmeasured(f"the link to {label(receiver.gpu_run.gpu)}", reply, cards[0])
+        if trouble := leader.end_shared_work():
+            if trouble.result == "fail" and tried:
+                wrong[tried[-1]] = trouble.reasons[0].message
+            else:
+                cards[0].missed("GPU-to-GPU speed", trouble)
+        culprits = bad_cards(wrong, tried)
+        for pair, what in wrong.items():
+            source_name, target_name = (label(by_uuid[uuid].gpu_run.gpu) for uuid in pair)
+            message = f"copying from {source_name} to {target_name}: {what}"
+            for uuid in blamed(pair, culprits):
+                step = WRONG_STEP if uuid in culprits else BAD_PAIR_STEP
+                by_uuid[uuid].faults.append(causes.ended("fail", "peer_copy", message, step))
 
     def _await(self, cards: Iterable[_Card]) -> list[tuple[_Card, Reply]]:
         """The next reply of each card that still runs."""
-        waiting, replies = list(cards), []
-        while waiting := [card for card in waiting if card.gpu_run.running]:
-            if self._session.signal:
-                break
-            elapsed, snapshots = self._session.tick()
-            for card, snapshot in itertools.product(self.cards, snapshots):
-                card.gpu_run.observe(snapshot)
-                if "power_watts" in card.gpu_run.values:
-                    card.powers.append(
-                        (card.gpu_run.sample.monotonic, card.gpu_run.values["power_watts"])
-                    )
-            for card in list(waiting):
-                gpu_run = card.gpu_run
-                if reply := next(gpu_run.replies(elapsed), None):
-                    replies.append((card, reply))
-                    waiting.remove(card)
-                elif gpu_run.ready:
-                    gpu_run.end_if_silent(HANG_SECONDS)
-        return replies
-
-
-def _blame_link(sender: _Card, receiver: _Card, what: str) -> None:
-    message = f"copying from {label(sender.gpu_run.gpu)} to {label(receiver.gpu_run.gpu)}: {what}"
-    step = "Turn off PCIe ACS, or set the IOMMU to pass-through; check any NVLink between the two."
-    for card in (sender, receiver):
-        card.faults.append(causes.ended("fail", "peer_copy", message, step))
+        by_run = {card.gpu_run: card for card in cards}
+        return [(by_run[run], reply) for run, reply in self._session.replies(by_run, HANG_SECONDS)]
 
 
 def run_bench(session: Session, show: Callable[[str], None]) -> Report:
     """Run the benchmark. ``show`` is called with the name of each step as it begins."""
-    bench = _Bench(session, show)
-    bench.run()
+    bench = Bench(session, show)
+    bench.run(session.engines)
     session.read_to_the_end()
-    report = session.conclude([card.outcome(bool(session.signal)) for card in bench.cards])
+    report = session.conclude(bench.outcomes())
     measured, unmeasured = {}, {}
     for gpu in report.gpus:
         if gpu.uuid and gpu.verdict:
             reasons = sorted({reason.code for reason in gpu.verdict.reasons})
             judged = {"result": gpu.verdict.result, "reasons": reasons}
             if gpu.bench:
-                measured[gpu.uuid] = {**_for_daemon(gpu.bench), **judged}
+                measured[gpu.uuid] = {**rates_for_daemon(gpu.bench), **judged}
             elif gpu.verdict.result == "fail":
                 unmeasured[gpu.uuid] = judged
     session.publish_results("bench_result", measured)
@@ -277,12 +272,13 @@ def _mean_speeds(results: Mapping[str, BenchResult], names: Sequence[str]) -> di
     return speeds
 
 
-def _for_daemon(result: BenchResult) -> dict[str, Any]:
+def rates_for_daemon(result: BenchResult) -> dict[str, Any]:
     flops = result.flops_per_second
     copies = {
         "memory": result.memory_bytes_per_second,
         "host_to_device": result.host_to_device_bytes_per_second,
         "device_to_host": result.device_to_host_bytes_per_second,
+        "all_reduce": result.all_reduce_bytes_per_second,
         "peer": min(result.peer_bytes_per_second.values(), key=lambda r: r.value, default=None),
     }
     return {

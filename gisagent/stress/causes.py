@@ -74,6 +74,10 @@ def hung(seconds: float) -> Verdict:
     return ended("fail", "hang", f"the card finished no work for {seconds:.0f} s", _DRAIN)
 
 
+def interrupted() -> Verdict:
+    return ended("inconclusive", "interrupted", "it was interrupted", "Run it again.")
+
+
 def suspended(seconds: float) -> Verdict:
     message = f"its worker was suspended for {seconds:.0f} s"
     return ended("inconclusive", "interrupted", message, "Run it again.")

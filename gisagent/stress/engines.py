@@ -30,8 +30,11 @@ class Engines:
             return SimulatedWorker(self.python, plan, uuids, self.simulation)
         return Worker(self.python, plan, uuids)
 
-    def for_copies(self) -> "Engines":
-        """Without torch, which is slow to start, unless it is the only engine."""
+    def only_torch(self) -> "Engines":
+        return replace(self, builtin=False, torch="required")
+
+    def without_torch(self) -> "Engines":
+        """torch is slow to start, and stays only if it is the one engine."""
         return replace(self, torch="unused") if self.builtin else self
 
 

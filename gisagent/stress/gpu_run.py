@@ -1,6 +1,8 @@
 """One GPU's part in a run: its worker, and the guards that end it early."""
 
 import math
+import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 
 from gisagent.model.report_results import Reason, Verdict
@@ -65,7 +67,10 @@ class GpuRun:
         self.max_temp: float | None = None
         # Seconds since the worker last spoke.
         self.silence = 0.0
-        self._workers_started = 0
+        self.recent: deque[Sample] = deque(maxlen=1_000)
+        # Whether the ending came from the worker, and not from the card's readings.
+        self._worker_ended = False
+        self._alone_from = 0.0
         self._owed: set[str] = set()
         self._no_readings, self._no_temperature = _Streak(), _Streak()
 
@@ -99,9 +104,13 @@ class GpuRun:
             self.warn("unguarded", "the card names no temperature limit", "Give --max-temp.")
 
     def start(self, engines: Engines, plan: WorkerPlan, uuids: list[str] | None = None) -> None:
+        follows_another = self.worker is not None
         self.worker = engines.start(plan, uuids or [self.uuid])
         self.running, self.ready, self.silence = True, False, 0.0
-        self._workers_started += 1
+        if uuids and len(uuids) > 1:  # The other cards' workers may show on this one.
+            self._alone_from = math.inf
+        elif follows_another:  # A round also lists a process that has just ended.
+            self._alone_from = time.monotonic() + LONGEST_ROUND_SECONDS / 2
 
     def order(self, order: Order) -> None:
         if self.worker and self.running:
@@ -113,19 +122,33 @@ class GpuRun:
             self.worker.kill()
         self.running = False
 
+    def end_shared_work(self) -> Verdict | None:
+        """End a worker that used several cards. Returns its trouble, which may be any card's."""
+        self.end()
+        trouble = self.ending if self._worker_ended else None
+        if trouble:
+            self.ending, self._worker_ended = None, False
+        return trouble
+
+    def end_worker(self, ending: Verdict) -> None:
+        self._worker_ended = self.ending is None
+        self.end(ending)
+
     def end_if_silent(self, seconds: float) -> None:
         if self.worker and self.silence > seconds:
-            self.end((causes.suspended if self.worker.suspended else causes.hung)(self.silence))
+            self.end_worker(
+                (causes.suspended if self.worker.suspended else causes.hung)(self.silence)
+            )
 
     def observe(self, snapshot: Snapshot) -> None:
         self.sample = snapshot.samples.get(self.card_uuid) or Sample(snapshot.monotonic, {})
+        self.recent.append(self.sample)
         self._owed |= _CLOSING & self.values.keys()
         if not self.running:
             return
         # By their number: in a container the driver's PIDs do not say which one is our worker.
-        # A round also lists a process that has just ended, as our earlier worker may have.
         pids = computing(snapshot, self.gpu, self.target.desktop_pids) or ()
-        if self.ready and self.alone and len(pids) > self._workers_started:
+        if self.ready and self.alone and len(pids) > 1 and snapshot.monotonic >= self._alone_from:
             self.warnings.append(shared("another process came to compute on this GPU"))
         if ending := self._broken(snapshot) or self._too_hot(self.sample):
             self.end(ending)
@@ -136,12 +159,12 @@ class GpuRun:
         while self.running and self.worker and (message := self.worker.receive()):
             self.silence = 0.0
             if isinstance(message, Failed | Exited):
-                self.end(causes.explain(message, self.ready and not self.starting_torch))
+                self.end_worker(causes.explain(message, self.ready and not self.starting_torch))
             else:
                 self.ready = True
                 yield message
         if self.running and not self.ready and self.silence > START_SECONDS:
-            self.end(causes.never_started(self.silence))
+            self.end_worker(causes.never_started(self.silence))
 
     def closed_by(self, snapshot: Snapshot, last_chance: bool) -> bool:
         """True once the closing reading, which shows any last errors, has come or never will."""

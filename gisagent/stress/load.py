@@ -55,7 +55,7 @@ class Load:
         # Readings count once the worker's next report shows that the load was on.
         self._unconfirmed: list[Sample] = []
         self._stopping = self._needs_products = False
-        self._power, self._held = Mean(), Mean()
+        self._power, self._clock, self._held = Mean(), Mean(), Mean()
         self._product_rate: float | None = None
         self._window = (0.0, 0.0)
 
@@ -103,6 +103,9 @@ class Load:
             memory_share=plan.memory.share,
             memory_size=plan.memory.size,
             memory_time=plan.memory_time,
+            # A desktop needs room to open a window.
+            usual_memory_share=1 if plan.all_memory and not gpu_run.target.desktop_pids else 0.9,
+            memory_passes=plan.memory_passes,
             sharers=gpu_run.target.memory_sharers,
             memory_unknown=not known,
             paced=plan.paced,
@@ -183,6 +186,7 @@ class Load:
         for sample in self._unconfirmed:
             if sample.monotonic - self._steady_since > POWER_LAG_SECONDS:
                 self._power.add(sample.values.get("power_watts"))
+                self._clock.add(sample.values.get("sm_clock_hertz"))
                 if sample.monotonic - (self._began or 0) > SETTLE_SECONDS:
                     self._held.add(sample.values.get(self._reading))
         self._unconfirmed, self._heard, self.totals = [], now, totals
@@ -260,6 +264,7 @@ class Load:
             seed=self._seed,
             pulsed=plan.pulse,
             load_power_watts=self._power.value,
+            load_sm_clock_hertz=self._clock.value,
             target_utilization_ratio=plan.utilization,
             target_power_watts=plan.power,
             held_utilization_ratio=self._held.value if plan.utilization else None,

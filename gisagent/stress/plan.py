@@ -54,6 +54,9 @@ class LoadPlan:
     units: tuple[str, ...] = ()
     seed: int | None = None
     pulse: bool = False
+    # For `diag`: test all the free memory, and in at least so many passes.
+    all_memory: bool = False
+    memory_passes: int = 0
 
     @property
     def paced(self) -> bool:

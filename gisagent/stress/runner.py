@@ -49,10 +49,20 @@ class Progress:
         return {name: value for s in samples if s for name, value in s.values.items()}
 
 
-def run_stress(
-    session: Session, plan: LoadPlan, watchers: Sequence[Callable[[Progress], None]]
-) -> Report:
+Watchers = Sequence[Callable[[Progress], None]]
+
+
+def run_stress(session: Session, plan: LoadPlan, watchers: Watchers) -> Report:
     """Run the stress test. The ``watchers`` are called after each round of readings."""
+    loads = apply_load(session, plan, watchers)
+    session.read_to_the_end()
+    report = session.conclude([load.outcome() for load in loads])
+    if not plan.inject_fault:  # An injected fault must not raise an alert on a healthy card.
+        session.publish_results("stress_result", result_for_daemon(report))
+    return report
+
+
+def apply_load(session: Session, plan: LoadPlan, watchers: Watchers) -> list[Load]:
     loads = [Load(gpu_run, plan) for gpu_run in session.gpu_runs]
     for load in loads:
         load.start(session.engines)
@@ -77,11 +87,7 @@ def run_stress(
             if time.monotonic() - published > PUBLISH_SECONDS:
                 session.publish("stress_progress", _for_daemon(progress))
                 published = time.monotonic()
-    session.read_to_the_end()
-    report = session.conclude([load.outcome() for load in loads])
-    if not plan.inject_fault:  # An injected fault must not raise an alert on a healthy card.
-        session.publish_results("stress_result", _result_for_daemon(report))
-    return report
+    return loads
 
 
 def _progress(loads: Sequence[Load], plan: LoadPlan, snapshot: Snapshot) -> Progress:
@@ -119,7 +125,7 @@ def _for_daemon(progress: Progress) -> dict[str | None, object]:
     }
 
 
-def _result_for_daemon(report: Report) -> dict[str, dict[str, object]]:
+def result_for_daemon(report: Report) -> dict[str, dict[str, object]]:
     return {
         gpu.uuid: {
             "result": gpu.verdict.result,

@@ -1,11 +1,12 @@
 """What a stress run and a benchmark share: the node, the recording, signals and clean-up."""
 
 import contextlib
+import itertools
 import os
 import queue
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -31,6 +32,7 @@ from gisagent.stress import targets, verdict
 from gisagent.stress.engines import choose_engines
 from gisagent.stress.gpu_run import LONGEST_ROUND_SECONDS, GpuRun
 from gisagent.stress.plan import LoadPlan
+from gisagent.stress.worker.protocol import Reply
 from gisagent.util.errors import GisagentError, UsageError
 from gisagent.util.text import quoted
 
@@ -47,7 +49,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def plan_run(
-    kind: Literal["stress", "bench"],
+    kind: Literal["stress", "bench", "diag"],
     settings: Settings,
     selector: Selector,
     folder: Path | None = None,
@@ -64,9 +66,15 @@ def plan_run(
 
 class Session:
     def __init__(
-        self, plan: Plan, warn: Callable[[str], None], load: LoadPlan | None = None
+        self,
+        plan: Plan,
+        warn: Callable[[str], None],
+        load: LoadPlan | None = None,
+        *,
+        only_looks: bool = False,
     ) -> None:
-        """``load`` is None for a benchmark."""
+        """``load`` is None for a benchmark. One that ``only_looks`` skips no card in use."""
+        self._only_looks = only_looks
         self._load, time_limit = load or LoadPlan(), load.duration if load else None
         fast = replace(plan.settings, interval=min(plan.settings.interval, READING_SECONDS))
         self._plan = replace(plan, settings=fast, root_pid=os.getpid(), time_limit=time_limit)
@@ -91,7 +99,7 @@ class Session:
                 for gpu_run in self.gpu_runs:
                     gpu_run.end()
                 self.recorder.stop(complete=False)
-                self._await_release()
+                self.await_release()
 
     def tick(self) -> tuple[float, list[Snapshot]]:
         """Wait a moment. Returns the seconds that passed, and the readings taken meanwhile."""
@@ -99,6 +107,28 @@ class Session:
         before, self._ticked = self._ticked, time.monotonic()
         snapshots = [self._snapshots.get() for _ in range(self._snapshots.qsize())]
         return min(self._ticked - before, LONGEST_TICK_SECONDS), snapshots
+
+    def replies(
+        self, gpu_runs: Iterable[GpuRun], hang_seconds: float, *, together: bool = False
+    ) -> list[tuple[GpuRun, Reply]]:
+        """Each one's next reply. Workers that work ``together`` cannot go on once one has ended."""
+        asked = waiting = list(gpu_runs)
+        replies = []
+        for gpu_run in asked:
+            gpu_run.silence = 0.0
+        while (waiting := [each for each in waiting if each.running]) and not self.signal:
+            if together and not all(each.running for each in asked):
+                break
+            elapsed, snapshots = self.tick()
+            for gpu_run, snapshot in itertools.product(self.gpu_runs, snapshots):
+                gpu_run.observe(snapshot)
+            for gpu_run in list(waiting):
+                if reply := next(gpu_run.replies(elapsed), None):
+                    replies.append((gpu_run, reply))
+                    waiting.remove(gpu_run)
+                elif gpu_run.ready:
+                    gpu_run.end_if_silent(hang_seconds)
+        return replies
 
     def read_to_the_end(self) -> None:
         """No card passes without a reading after its load."""
@@ -116,12 +146,16 @@ class Session:
                 told, cards = True, ", ".join(targets.label(gpu_run.gpu) for gpu_run in waiting)
                 self._warn(f"waiting up to {LAST_READING_SECONDS:.0f} s for a reading of {cards}.")
 
-    def conclude(self, outcomes: Sequence[verdict.Outcome]) -> Report:
+    def conclude(
+        self,
+        outcomes: Sequence[verdict.Outcome],
+        add_checks: Callable[[Report], Report] = lambda report: report,
+    ) -> Report:
         """Judge the run and write its record. This waits for no worker."""
 
         def judge(report: Report) -> Report:
             identified = replace(report, gpus=tuple(map(self._identified, report.gpus)))
-            return verdict.judge(identified, outcomes, self.settings)
+            return add_checks(verdict.judge(identified, outcomes, self.settings))
 
         return self.recorder.stop(signal=self.signal, judge=judge)
 
@@ -159,7 +193,7 @@ class Session:
             gpu, serial=known.serial, vbios=known.vbios, driver_version=known.driver_version
         )
 
-    def _await_release(self) -> None:
+    def await_release(self) -> None:
         """So that whatever runs next finds the cards idle. A sick card may never let go."""
         workers = [gpu_run.worker for gpu_run in self.gpu_runs if gpu_run.worker]
         troubled = any(gpu_run.worker and gpu_run.ending for gpu_run in self.gpu_runs)
@@ -168,9 +202,9 @@ class Session:
             worker.wait(max(0.0, deadline - time.monotonic()))
 
     def _prepare(self, node: Node, plan: Plan) -> tuple[Gpu, ...]:
-        gpu_map = node.map()
+        self.node, gpu_map = node, node.map()
         node.require_named_engine()
-        named = bool(plan.selector)
+        self.named = named = bool(plan.selector)
         selected = choose(node, plan.selector)
         self.engines = choose_engines(self.settings, self._load, node.simulation)
         require_driver(gpu_map)
@@ -181,7 +215,8 @@ class Session:
         # Without this round's readings there is no temperature limit, and no neighbour is seen.
         uuids = [gpu.uuid for gpu in gpus if gpu.uuid]
         self.first = node.snapshot(uuids, everything=True, wait=FIRST_ROUND_SECONDS)
-        for target in targets.choose(gpus, self.first, node.machine, named):
+        chosen = targets.choose(gpus, self.first, node.machine, named)
+        for target in map(targets.Target, gpus) if self._only_looks else chosen:
             gpu_run = GpuRun(target)
             gpu_run.observe(self.first)
             self.gpu_runs.append(gpu_run)

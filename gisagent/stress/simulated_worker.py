@@ -1,9 +1,11 @@
 """A worker on a simulated card: the card shows its load, and gives it its speeds and faults."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gisagent.simulator.simulation import Simulation
+from gisagent.simulator.spec import Card
 from gisagent.stress.process import Worker
 from gisagent.stress.worker.protocol import (
     Duty,
@@ -28,12 +30,13 @@ _FULL_SIZE_RATES = {
     "bf16": 650e12,
     "fp8": 1200e12,
     "builtin_fp64": 25e12,
-    "builtin_fp32": 40e12,
     "builtin_tensor_fp16": 550e12,
     "memory": 4e12,
 }
 _FULL_SIZE_HERTZ, _FULL_SIZE_WATTS = 1.98e9, 700.0
-_PEER_BYTES_PER_SECOND = 350e9
+# Shares of the wire rate.
+_MEMORY_SHARE, _NVLINK_SHARE = 0.88, 0.83
+_FP32_PER_SM_CLOCK = 158.0
 _BYTES_PER_LANE = 0.1e9  # Doubles with each PCIe generation.
 _UNKNOWN_MEMORY_BYTES = 8 * 2**30
 # The card shows the full duty cycle and needs no warm-up, so the CPU can do less work.
@@ -44,12 +47,8 @@ class SimulatedWorker(Worker):
     def __init__(
         self, python: str, plan: WorkerPlan, uuids: Sequence[str], simulation: Simulation
     ) -> None:
-        self._simulation, self._uuid = simulation, uuids[0]
-        self._card = next(
-            card
-            for card in simulation.spec.cards
-            if self._uuid in (card.uuid, *(part.uuid for part in card.slices))
-        )
+        self._simulation, self._uuid, self._uuids = simulation, uuids[0], uuids
+        self._card = self._card_of(self._uuid)
         self._values = simulation.readings(self._card)
         self._pulsed = plan.pulse
         self._faults_given: set[str] = set()
@@ -80,9 +79,11 @@ class SimulatedWorker(Worker):
             return self._at_the_cards_speed(reply)
         if reply and self._measuring:
             if isinstance(reply, Measured):
-                rates = (self._rate(self._measuring.name),)
+                name, ends = self._measuring.name, (self._measuring.source, self._measuring.target)
+                rates = (self._peer_rate(*ends) if name == "peer" else self._rate(name),)
                 # A simulated power reading has no lag to wait out.
-                reply = replace(reply, rates=rates, settled=reply.began)
+                cycle = reply.per_sm_clock and _FP32_PER_SM_CLOCK * self._slowed(name)
+                reply = replace(reply, rates=rates, settled=reply.began, per_sm_clock=cycle)
             self._measuring = None
             self._show_load(0)
         return reply
@@ -134,13 +135,49 @@ class SimulatedWorker(Worker):
             self._faults_given.add(kind)
         return kind
 
+    def _card_of(self, uuid: str) -> Card:
+        cards = self._simulation.spec.cards
+        return next(c for c in cards if uuid in (c.uuid, *(part.uuid for part in c.slices)))
+
+    def _slowed(self, name: str, uuid: str | None = None, to: str | None = None) -> float:
+        """The share of its speed that `worker_slow` faults leave."""
+        faults = (
+            fault.details for fault in self._simulation.faults("worker_slow", uuid or self._uuid)
+        )
+        return math.prod(
+            float(fault.get("ratio", 0.5))
+            for fault in faults
+            if fault.get("name") in (None, name) and fault.get("to") in (None, to)
+        )
+
+    def _peer_rate(self, source: int, target: int) -> float:
+        sender, receiver = self._uuids[source], self._uuids[target]
+        ends = [self._simulation.readings(self._card_of(uuid)) for uuid in (sender, receiver)]
+        rate = min(map(_nvlink_rate, ends)) or min(map(_pcie_rate, ends))
+        return rate * self._slowed("peer", sender, receiver)
+
     def _rate(self, name: str) -> float:
-        values = self._values
-        if name == "peer":
-            return _PEER_BYTES_PER_SECOND
+        return self._sound_rate(name) * self._slowed(name)
+
+    def _sound_rate(self, name: str) -> float:
+        values, slices = self._values, max(len(self._card.slices), 1)
+        hertz = values.get("sm_clock_hertz", _FULL_SIZE_HERTZ)
+        if name == "builtin_fp32":
+            return _FP32_PER_SM_CLOCK * self._card.sms * hertz / slices
+        if name == "memory" and {"memory_bus_width_bytes", "memory_clock_hertz"} <= values.keys():
+            wire = 2 * values["memory_bus_width_bytes"] * values["memory_clock_hertz"]
+            return _MEMORY_SHARE * wire / slices
         if name not in _FULL_SIZE_RATES:
-            lanes = values.get("pcie_link_width", 16)
-            return float(_BYTES_PER_LANE * lanes * 2 ** values.get("pcie_link_generation", 3))
-        clock = values.get("sm_clock_hertz", _FULL_SIZE_HERTZ) / _FULL_SIZE_HERTZ
+            return (name == "all_reduce" and _nvlink_rate(values)) or _pcie_rate(values)
         size = values.get("power_limit_watts", _FULL_SIZE_WATTS) / _FULL_SIZE_WATTS
-        return _FULL_SIZE_RATES[name] * clock * size / max(len(self._card.slices), 1)
+        return _FULL_SIZE_RATES[name] * hertz / _FULL_SIZE_HERTZ * size / slices
+
+
+def _pcie_rate(values: Mapping[str, float]) -> float:
+    lanes = values.get("pcie_link_width", 16)
+    return float(_BYTES_PER_LANE * lanes * 2 ** values.get("pcie_link_generation", 3))
+
+
+def _nvlink_rate(values: Mapping[str, float]) -> float:
+    links = values.get("nvlink_links_up", 0)
+    return _NVLINK_SHARE * links * values.get("nvlink_speed_bytes_per_second", 25e9)

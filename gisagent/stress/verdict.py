@@ -1,6 +1,6 @@
 """Judges each card by what its worker and the recorder saw."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gisagent.insight.outliers import is_crowded, layouts, slow_ones
@@ -28,13 +28,36 @@ class Outcome:
     comparable: bool = False
 
 
+def joined(steps: Sequence[Outcome]) -> Outcome:
+    """One card's outcome of several steps. It has the last speeds, and a load that failed."""
+    loads = [step for step in steps if step.stress]
+    load = next((step for step in loads if step.stress and step.stress.has_errors), None)
+    benches = [step.bench for step in steps if step.bench]
+    speeds = next(
+        (each for each in reversed(benches) if not each.all_reduce_bytes_per_second), None
+    )
+    if speeds and benches[-1].all_reduce_bytes_per_second:
+        speeds = replace(
+            speeds, all_reduce_bytes_per_second=benches[-1].all_reduce_bytes_per_second
+        )
+    return Outcome(
+        steps[0].gpu,
+        Verdict.worst(step.findings for step in steps),
+        (load or loads[0]).stress if loads else None,
+        speeds,
+        bool(loads) and all(step.comparable for step in loads),
+    )
+
+
 def wrong_result(message: str) -> Verdict:
     return Verdict("fail", (Reason("wrong_result", message, WRONG_STEP),))
 
 
 def judge(report: Report, outcomes: Sequence[Outcome], settings: Settings) -> Report:
     crowded = {gpu.uuid for gpu in report.gpus if is_crowded(gpu)}
-    slow = _slow([o for o in outcomes if o.gpu.uuid not in crowded], settings.outlier_percent)
+    limits = {gpu.uuid: gpu.power_limit_watts for gpu in report.gpus}
+    alone = [outcome for outcome in outcomes if outcome.gpu.uuid not in crowded]
+    slow = _slow(alone, limits, settings.outlier_percent)
     by_place = {_place(outcome.gpu): outcome for outcome in outcomes}
     gpus = []
     for gpu in report.gpus:
@@ -109,10 +132,16 @@ def _speeds(outcome: Outcome) -> Iterator[tuple[str, tuple[object, ...], float]]
             yield "memory", (), bench.memory_bytes_per_second.value
 
 
-def _slow(outcomes: Sequence[Outcome], percent: float) -> dict[str, list[Verdict]]:
+def _slow(
+    outcomes: Sequence[Outcome], limits: Mapping[str | None, float | None], percent: float
+) -> dict[str, list[Verdict]]:
+    """A card is compared only with cards of its model that have its power limit."""
     layout = layouts(outcome.gpu for outcome in outcomes)
     rates = {
-        (_place(o.gpu), what): ((o.gpu.name, layout.get(o.gpu.parent_uuid), what, alike), rate)
+        (_place(o.gpu), what): (
+            (o.gpu.name, limits.get(o.gpu.uuid), layout.get(o.gpu.parent_uuid), what, alike),
+            rate,
+        )
         for o in outcomes
         if o.comparable and o.gpu.name
         for what, alike, rate in _speeds(o)

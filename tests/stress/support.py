@@ -48,6 +48,18 @@ class Background:
     def __init__(self, node, process, log):
         self.node, self.process, self.log = node, process, log
 
+    @classmethod
+    @contextlib.contextmanager
+    def of(cls, node, *words):
+        log = node.folder / "progress.log"
+        with log.open("w") as file:
+            process = node.start(*words, stdout=subprocess.PIPE, stderr=file)
+        with process:
+            try:
+                yield cls(node, process, log)
+            finally:
+                process.kill()
+
     def wait_for(self, pattern):
         eventually(
             lambda: re.search(pattern, self.log.read_text()) or self.process.poll() is not None, 180
@@ -62,14 +74,6 @@ class Background:
 
 @contextlib.contextmanager
 def under_load(node, *arguments, duration="0"):
-    log = node.folder / "progress.log"
-    with log.open("w") as file:
-        words = ("run-stress", "--json", "--duration", duration, *arguments)
-        process = node.start(*words, stdout=subprocess.PIPE, stderr=file)
-    with process:
-        try:
-            run = Background(node, process, log)
-            run.wait_for("loading")
-            yield run
-        finally:
-            process.kill()
+    with Background.of(node, "run-stress", "--json", "--duration", duration, *arguments) as run:
+        run.wait_for("loading")
+        yield run

@@ -95,7 +95,7 @@ def test_a_link_that_narrows_as_the_card_warms_is_flagged(simulate, quick_worker
 
 
 def test_a_busy_host_does_not_lower_its_links_figure():
-    card = _Card(SimpleNamespace(gpu=None))
+    card = _Card(SimpleNamespace(recent=[]))
     for rates in ([38e9, 41e9, 39e9], [39e9, 52e9, 47e9], [40e9, 38e9, 35e9]):
         card.take("host_to_device", Measured(rates, 0, 1, "builtin"))
     assert card.rates == {"host_to_device": Rate(52e9, 0.25, engine="builtin")}

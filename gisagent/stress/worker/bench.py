@@ -37,7 +37,8 @@ def _measure(engines: Engines, order: Measure) -> Reply:
 def run(plan: WorkerPlan, channel: Channel) -> None:
     engines = Engines(plan)
     engines.start_torch()
-    channel.send(Ready((engines.torch or engines.main).dtypes, engines.torch_failure))
+    capability = "{}.{}".format(*engines.builtin.gpu.capability) if engines.builtin else None
+    channel.send(Ready((engines.torch or engines.main).dtypes, engines.torch_failure, capability))
     while True:
         order = channel.receive()
         if isinstance(order, Inject):

@@ -37,6 +37,9 @@ class ProductTest(ComputeTest, Protocol):
 class MemoryTest(Protocol):
     size: int
 
+    @property
+    def passes(self) -> int: ...
+
     def step(self) -> float:
         """Check one block and give it its next pattern. Returns the time that the card took."""
 

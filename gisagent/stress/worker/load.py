@@ -29,7 +29,6 @@ ROUND_SECONDS, UNITS_SHARE = 12.0, 1 / 3
 LEAST_PRODUCT_SECONDS = 5.0
 # Allocating leaves the card idle, so it waits until the card has reached its power.
 MEMORY_DELAY_SECONDS = 2.0
-DEFAULT_MEMORY_SHARE = 0.9
 SHARED_MEMORY_SHARE = 0.25  # Where the card's memory is the host's, 90% would starve the host.
 
 
@@ -103,6 +102,8 @@ class Load:
         self.fault.strike()
         self._prove()
         if memory := self._start_memory_test():
+            while memory.passes < self._plan.memory_passes - 1:
+                memory.step()
             memory.finish()
 
     def _compute_tests(self) -> list[ComputeTest]:
@@ -122,7 +123,8 @@ class Load:
         began = self._clock()
         spent = min(test.work(seconds * (1 - share)), self._clock() - began)
         self._memory_debt += spent * share / (1 - share)
-        while memory and self._memory_debt > 0:
+        passes_due = int(self._plan.memory_passes * self.seconds / self._duration)
+        while memory and (self._memory_debt > 0 or memory.passes < passes_due):
             step = memory.step()
             self._memory_debt -= step
             spent += step
@@ -165,7 +167,7 @@ def _memory_to_test(plan: WorkerPlan, engine: Engine) -> int:
             )
         return plan.memory_size
     careful = engine.shares_host_memory or plan.memory_unknown
-    default = SHARED_MEMORY_SHARE if careful else DEFAULT_MEMORY_SHARE
+    default = SHARED_MEMORY_SHARE if careful else plan.usual_memory_share
     return int(free * (default if plan.memory_share is None else plan.memory_share))
 
 

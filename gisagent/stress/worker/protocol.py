@@ -26,7 +26,7 @@ class SimulatedCard:
 
 @dataclass(frozen=True)
 class WorkerPlan:
-    task: Literal["load", "bench", "probe"]
+    task: Literal["load", "bench", "probe", "all_reduce"]
     seed: int = 0
     builtin: bool = True
     torch: TorchUse = "unused"
@@ -35,6 +35,10 @@ class WorkerPlan:
     simulated_uuids: tuple[str | None, ...] = ()
     fault: str | None = None
     devices: int = 1
+    # For an all-reduce. The ranks find each other through the file.
+    rank: int = 0
+    ranks: int = 1
+    meeting_file: str = ""
     # The rest is for a load. A duration of 0 has no end.
     duration: float = 0
     dtype: str | None = None
@@ -43,6 +47,10 @@ class WorkerPlan:
     memory_share: float | None = None
     memory_size: int | None = None
     memory_time: float = 0
+    # If neither a share nor a size is given, and the memory is the card's own.
+    usual_memory_share: float = 0.9
+    # At least so many, spread over the duration, so that each pattern stays for long.
+    memory_passes: int = 0
     # Workers that divide the free memory, this one among them.
     sharers: int = 1
     memory_unknown: bool = False
@@ -204,6 +212,7 @@ class Ready:
     # The types whose speed can be measured.
     dtypes: tuple[str, ...] = ()
     torch_failure: Failed | None = None
+    compute_capability: str | None = None
     # By torch's index. Old torch gives none.
     uuids: tuple[str | None, ...] = ()
 
@@ -216,6 +225,8 @@ class Measured:
     engine: str = ""
     # From when the card's power reading is that of this work, if not after the driver's usual lag.
     settled: float | None = None
+    # FLOP in each clock cycle of the slowest SM.
+    per_sm_clock: float | None = None
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ def main(plan_text: str) -> None:
     # torch's own default, which the driver reads as it starts.
     os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")
     try:
-        if plan.task == "probe":
+        if plan.task in ("probe", "all_reduce"):
             with starting("import"):
-                task = importlib.import_module(".pytorch.probe", __package__)
+                task = importlib.import_module(".pytorch." + plan.task, __package__)
         else:
             task = importlib.import_module("." + plan.task, __package__)
         task.run(plan, channel)

@@ -85,11 +85,8 @@ class BuiltinEngine:
         return self._pinned
 
     def _compute(self, unit: str, seconds: float) -> Measured:
-        test, began, rates = (
-            UnitTest(self.gpu, [unit], self._plan.seed, self._fault),
-            time.monotonic(),
-            [],
-        )
+        test = UnitTest(self.gpu, [unit], self._plan.seed, self._fault)
+        began, rates = time.monotonic(), []
         self._fault.strike()
         test.work(seconds * WARM_UP_SHARE)
         for _ in range(SAMPLES):
@@ -99,4 +96,5 @@ class BuiltinEngine:
         found = test.findings
         if found.faults or found.unproven:
             raise WrongResultError(found.unproven or found.faults[0].describe())
-        return Measured(tuple(rates), began, time.monotonic())
+        # Another process can only add cycles, so the best launch shows what the SMs can do.
+        return Measured(tuple(rates), began, time.monotonic(), per_sm_clock=max(test.per_sm_clock))

@@ -52,6 +52,7 @@ class UnitTest:
         self._queue: deque[tuple[Turn, Launch]] = deque()
         # FLOP/s in the launches that one unit has to itself.
         self.rates: deque[float] = deque(maxlen=1_000)
+        self.per_sm_clock: deque[float] = deque(maxlen=20)
         # Another choice of units would change the clocks, so its speed would not be comparable.
         self._rated = None if units else self._schedule.heater
 
@@ -119,6 +120,7 @@ class UnitTest:
             work = zip(launch.groups, vote.groups)
             flops = sum(group.steps * result.report.flops_per_step for group, result in work)
             self.rates.append(flops * len(vote.sms) / seconds)
+            self.per_sm_clock.append(flops / max(vote.cycles, 1))
         return seconds, vote
 
     def _balance(self, turn: Turn, launch: Launch, vote: Vote, seconds: float) -> None:

@@ -36,6 +36,8 @@ class Vote(NamedTuple):
     # For each block; None if it moved, or left no record.
     sms: list[int | None]
     groups: list[GroupVote]
+    # Of the slowest SM.
+    cycles: int
 
 
 def count_votes(records: bytes, seed: int) -> Vote:
@@ -55,7 +57,7 @@ def count_votes(records: bytes, seed: int) -> Vote:
         block = ballots.index(agreed) if agreed else fresh.index(True)
         place = starts[block] + group * sizeof(GroupReport)
         groups.append(GroupVote(GroupReport.from_buffer_copy(records, place), agreed, dissent))
-    return Vote(sms, groups)
+    return Vote(sms, groups, max(max(header[3::_REPORT_WORDS]) for header in headers))
 
 
 def result_bits(checksums: bytes) -> Iterator[tuple[int, ...]]:
