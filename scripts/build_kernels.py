@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +19,11 @@ ASSEMBLERS = (NVIDIA / "cuda_nvcc/bin/ptxas", NVIDIA / "cu13/bin/ptxas")
 SOURCE = b'#include "units.cu"\n#include "memory.cu"\n'
 # The Jetson TX1 and TX2 give a block half of an SM's registers.
 HALF_THE_REGISTERS = (53, 62)
+# In one step of each unit. fp16's 47 are shared between its two pipes.
+HOPPER_INSTRUCTIONS = {
+    "DFMA": 15, "FFMA": 150, "HFMA2 ": 20, "HFMA2.MMA": 20, "MUFU": 18,
+    "DMMA": 7, "HMMA": 37, "IMMA": 11, "QGMMA": 3,
+}
 HEADING = "// Made from units.cu and memory.cu by scripts/build-kernels. Do not edit.\n"
 
 
@@ -68,12 +74,28 @@ def assemble(module: Module, number: int, assembler: Path) -> str | None:
     return f"{module.target}.ptx for {name}:\n{done.stderr}" if failed else None
 
 
+def missing_instructions() -> list[str]:
+    """The assembler may drop work that it thinks is needless, or move it to another pipe."""
+    with tempfile.NamedTemporaryFile() as code:
+        words = ["-arch=sm_90a", MODULES[-1].path, "-o", code.name]
+        subprocess.run([ASSEMBLERS[-1], *words], check=True)
+        listing = subprocess.check_output(
+            [NVIDIA / "cu13/bin/nvdisasm", "-c", code.name], text=True
+        )
+    return [
+        f"Hopper's code has {found} of {name}, and the source asks for {count}."
+        for name, count in HOPPER_INSTRUCTIONS.items()
+        if (found := listing.count(f" {name}")) < count
+    ]
+
+
 def check() -> list[str]:
     problems = [
         f"{module.target}.ptx is out of date. Run scripts/build-kernels."
         for module in MODULES
         if Path(module.path).read_text() != compile_to_ptx(module)
     ]
+    problems += missing_instructions()
     jobs = []
     for number, assembler in sorted(architectures().items()):
         fitting = [module for module in MODULES if module.suits(divmod(number, 10))]

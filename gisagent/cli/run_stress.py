@@ -22,10 +22,6 @@ from gisagent.stress.worker.builtin.units import UNITS
 
 Text = str | None
 _FAULTS = ", ".join((*INJECTABLE, "sm:N:UNIT"))
-_PULSE = (
-    "Swing all cards together between idle and full load. "
-    "Warning: this can trip a weak power supply, and switch the node off."
-)
 
 
 @options(*common.SETTINGS)
@@ -51,7 +47,7 @@ def command(
     ] = None,
     util: Annotated[Text, text_option("--util", "N", "Hold this utilisation, in percent.")] = None,
     power: Annotated[Text, text_option("--power", "WATTS", "Hold this power.")] = None,
-    pulse: Annotated[bool, typer.Option("--pulse", help=_PULSE)] = False,
+    pulse: common.Pulse = False,
     max_temp: Annotated[
         Text, text_option("--max-temp", "C", "Stop a card that gets this hot (its own limit).")
     ] = None,

@@ -1,7 +1,7 @@
 """A failed stress run as a problem, which stands until a pass that is as long and as wide."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 from gisagent.health.rules import REPLACE
 from gisagent.model.health import Problem
@@ -24,12 +24,17 @@ class StressRun:
     memory_bytes: float = 0
     # Whether --util or --power held the load down.
     held: bool = False
-    units: tuple[str, ...] = ()
+    # For each unit, and for the type of the products.
+    seconds_by_test: Mapping[str, float] = field(default_factory=dict)
     pulsed: bool = False
 
     def covers(self, failed: "StressRun") -> bool:
-        no_products = failed.dtype is None or failed.dtype.startswith("builtin_")
-        same_work = (no_products or failed.dtype == self.dtype) and {*failed.units} <= {*self.units}
+        same_work = all(
+            (self.seconds_by_test.get(test) or 0) >= (seconds or 0) * _NEARLY
+            for test, seconds in failed.seconds_by_test.items()
+        )
+        # A client of an earlier release names only its type.
+        same_work &= bool(failed.seconds_by_test) or failed.dtype in (None, self.dtype)
         alike = (self.uuid, self.pulsed) == (failed.uuid, failed.pulsed) and same_work
         as_long = self.seconds >= failed.seconds * _NEARLY
         as_wide = self.memory_bytes >= failed.memory_bytes * _NEARLY and self.held <= failed.held

@@ -129,6 +129,8 @@ class StressResult:
     builtin_flops_per_second: float | None = None
     seed: int | None = None
     pulsed: bool = False
+    # Of ``load_seconds``.
+    product_seconds: float | None = None
 
     @property
     def has_errors(self) -> bool:

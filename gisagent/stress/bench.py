@@ -17,6 +17,7 @@ from gisagent.stress.session import Session
 from gisagent.stress.targets import label
 from gisagent.stress.verdict import WRONG_STEP, Outcome, wrong_result
 from gisagent.stress.worker.protocol import (
+    Accepted,
     Failed,
     KeepCopying,
     Measure,
@@ -149,7 +150,7 @@ class Bench:
         for card, reply in self._await(self.cards):
             if isinstance(reply, Ready):
                 card.dtypes, card.capability = reply.dtypes, reply.compute_capability
-                card.gpu_run.warn_of_torch(reply.torch_failure)
+                card.gpu_run.without_torch(reply.torch_failure)
         dtypes = dict.fromkeys(dtype for card in self.cards for dtype in card.dtypes)
         for name in (*dtypes, "memory"):
             self._show(name)
@@ -186,7 +187,7 @@ class Bench:
     def _read_link(self, card: _Card) -> None:
         """Read the PCIe link state while the worker copies data: an idle card slows its link."""
         card.gpu_run.order(KeepCopying())
-        if self._await([card]):
+        if any(isinstance(reply, Accepted) for _, reply in self._await([card])):
             sample = self._session.recorder.refresh().samples.get(card.gpu_run.card_uuid)
             values = sample.values if sample else {}
             card.link |= {name: int(values[name]) for name in LINK if name in values}

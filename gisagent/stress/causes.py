@@ -15,7 +15,7 @@ _DRAIN = "Look for an XID in dmesg and run again; replace the card if it happens
 # The first that matches: (pattern, result, code, what happened, next step).
 # fmt: off
 _CAUSES: tuple[tuple[str, Result, str, str, str], ...] = (
-    ("cuModuleLoad", "inconclusive", "no_jit", "the driver cannot compile gisagent's kernels",
+    (r"error (209|218|22[123]|30[0-4]|999) in cuModuleLoad", "inconclusive", "no_jit", "the driver cannot compile gisagent's kernels",
      "Install the driver's libnvidia-ptxjitcompiler, unset CUDA_DISABLE_PTX_JIT, and point "
      "CUDA_CACHE_PATH at a folder that you can write; or use --engine torch."),
     ("builtin engine needs", "inconclusive", "unsupported", "this load cannot run here",
@@ -26,7 +26,7 @@ _CAUSES: tuple[tuple[str, Result, str, str, str], ...] = (
      "unsupported", "this load cannot run here", "Change --dtype, --size, --units or --memory."),
     ("no kernel image|invalid device function|ARCH_MISMATCH|PTX", "inconclusive", "no_kernel",
      "this torch has no kernels for this card",
-     "Install a torch built for this card, or name one with --python."),
+     "Install a torch built for this card, name one with --python, or use --engine builtin."),
     ("error 802|system not yet initialized", "inconclusive", "fabric_manager",
      "CUDA waits for the NVSwitch fabric manager",
      "Start it: systemctl start nvidia-fabricmanager."),
@@ -34,7 +34,7 @@ _CAUSES: tuple[tuple[str, Result, str, str, str], ...] = (
      "Install a CUDA build of torch, or name one with --python."),
     ("driver.*(too old|insufficient)|error 80[34]", "inconclusive", "driver_too_old",
      "the driver does not suit this CUDA",
-     "Reboot if the driver was upgraded. Else install a torch built for an older CUDA."),
+     "Reboot if the driver was upgraded. If torch is the cause, install one for an older CUDA."),
     (r"out of memory|ALLOC_FAILED|error 2\b", "inconclusive", "out_of_memory",
      "the card's memory ran out",
      "Lower --memory or --size, or end the other processes on the card."),
@@ -42,7 +42,7 @@ _CAUSES: tuple[tuple[str, Result, str, str, str], ...] = (
      "the card admits no further process",
      "Wait for its other process to end: the card is in an exclusive compute mode."),
     ("launch timed out|error 702", "inconclusive", "watchdog",
-     "the display's watchdog ended a kernel", "Lower --size."),
+     "the display's watchdog ended a kernel", "Close what else uses the card, or lower --size."),
     ("uncorrectable|launch failure|illegal (memory|instruction)|misaligned|EXECUTION_FAILED"
      "|hardware stack|invalid program counter|contained|or a hardware error|shared address space"
      r"|unknown error|error (214|220|226|700|71[4-9]|999)\b", "fail", "cuda_error",
@@ -95,8 +95,11 @@ def explain(message: Failed | Exited, started: bool) -> Verdict:
     detail = line.removeprefix("UnsupportedError: ").removeprefix("CudaError: ")[:300]
     if isinstance(message, Exited):
         how = f"the worker {_exit_words(message.status)}" + (f": {detail}" if detail else "")
-        step = "Look in dmesg for the OOM killer or an XID; check that --python is Python 3.8+."
+        step = "Look in dmesg for the OOM killer or an XID. If torch is the cause, use --engine builtin."
         return ended("inconclusive", "worker_died", how, step)
+    if message.stage == "late":
+        step = "Put torch on a faster disk, or use --engine builtin."
+        return ended("inconclusive", "no_start", f"torch is too slow: {detail}", step)
     if message.stage == "import":
         step = torch_advice(message.python)
         return ended("inconclusive", "no_torch", f"torch cannot be imported: {detail}", step)
@@ -112,6 +115,14 @@ def explain(message: Failed | Exited, started: bool) -> Verdict:
         return ended("inconclusive", "worker_error", f"the load stopped: {detail}", _DRAIN)
     step = "Run `gisagent doctor`, and look in dmesg."
     return ended("inconclusive", "no_cuda", f"CUDA did not start: {detail}", step)
+
+
+def may_be_the_card(failure: Failed) -> bool:
+    """Of an error as torch starts: True for a CUDA error that the software does not explain."""
+    line = failure.text.strip().partition("\n")[0]
+    code = explain(Failed("run", line), started=False).reasons[0].code
+    unexplained = code == "worker_error" and "CUDA error" in line and "CUBLAS" not in line
+    return failure.stage in ("start", "run") and (code == "cuda_error" or unexplained)
 
 
 def _exit_words(status: int) -> str:

@@ -41,10 +41,14 @@ class Engines:
 def choose_engines(settings: Settings, load: LoadPlan, simulation: Simulation | None) -> Engines:
     engine = settings.engine
     if engine == "builtin" and load.torch_option:
-        raise UsageError(f"{load.torch_option} needs torch. Leave it out, or --engine builtin.")
+        raise UsageError(
+            f"{load.torch_option} needs torch, and not --engine builtin. Leave one out."
+        )
     if engine == "torch" and load.builtin_option:
         option = load.builtin_option
-        raise UsageError(f"{option} needs the builtin engine. Leave it out, or --engine torch.")
+        raise UsageError(
+            f"{option} needs the builtin engine, and not --engine torch. Leave one out."
+        )
     torch: TorchUse = "optional" if _has_torch() else "unused"
     if engine == "builtin" or (load.units and not load.torch_option):
         torch = "unused"

@@ -12,7 +12,7 @@ from gisagent.stress import causes
 from gisagent.stress.engines import Engines
 from gisagent.stress.process import START_SECONDS, Worker
 from gisagent.stress.targets import Target, computing, shared
-from gisagent.stress.worker.protocol import Exited, Failed, Order, Reply, WorkerPlan
+from gisagent.stress.worker.protocol import Alive, Exited, Failed, Order, Reply, WorkerPlan
 
 # The hardware cuts its clocks some degrees before it shuts down.
 BELOW_SHUTDOWN = 5
@@ -65,8 +65,8 @@ class GpuRun:
         # The card's latest readings; empty while it does not answer.
         self.sample = Sample(0, {})
         self.max_temp: float | None = None
-        # Seconds since the worker last spoke.
-        self.silence = 0.0
+        # Seconds since the worker last reported, and in how many of them its process ran.
+        self.silence, self.signs_of_life = 0.0, 0
         self.recent: deque[Sample] = deque(maxlen=1_000)
         # Whether the ending came from the worker, and not from the card's readings.
         self._worker_ended = False
@@ -89,9 +89,15 @@ class GpuRun:
     def warn(self, code: str, message: str, next_step: str) -> None:
         self.warnings.append(Reason(code, message, next_step))
 
-    def warn_of_torch(self, failure: Failed | None) -> None:
-        if failure:
-            (cause,) = causes.explain(failure, started=False).reasons
+    def without_torch(self, failure: Failed | None) -> None:
+        """An optional torch failed. That is only a warning, unless it may be the card's fault."""
+        if failure is None:
+            return
+        verdict = causes.explain(failure, started=False)
+        if causes.may_be_the_card(failure):
+            self.end(verdict)
+        else:
+            (cause,) = verdict.reasons
             self.warn(
                 "no_products", f"only the builtin engine ran: {cause.message}", cause.next_step
             )
@@ -157,7 +163,10 @@ class GpuRun:
         """The worker's messages of the last ``elapsed`` seconds, except the one that ends it."""
         self.silence += elapsed
         while self.running and self.worker and (message := self.worker.receive()):
-            self.silence = 0.0
+            if isinstance(message, Alive):
+                self.signs_of_life += 1
+                continue
+            self.silence, self.signs_of_life = 0.0, 0
             if isinstance(message, Failed | Exited):
                 self.end_worker(causes.explain(message, self.ready and not self.starting_torch))
             else:

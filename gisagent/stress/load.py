@@ -24,6 +24,8 @@ MISSED_POINTS, MISSED_POWER_RATIO = 0.03, 0.05
 # A worker reports several times a second. After a longer gap the load may have been off, and
 # after a much longer one the card hangs.
 GAP_SECONDS, HANG_SECONDS = 2.0, 60.0
+# torch's import freezes the worker now and then, for less than that.
+IMPORT_GAP_SECONDS = 0.5
 LAST_CHECKS_SECONDS = 15.0
 
 
@@ -147,7 +149,8 @@ class Load:
                 self._take(reply)
         if self._began is None or not self.totals or not gpu_run.running:
             return
-        if self.totals.state == "waiting_for_torch":
+        frozen = self.totals.torch_pending and gpu_run.signs_of_life < gpu_run.silence / 2
+        if frozen or self.totals.state == "waiting_for_torch":
             if gpu_run.silence > (LAST_CHECKS_SECONDS if self._stopping else START_SECONDS):
                 gpu_run.end(None if self._stopping else causes.never_started(gpu_run.silence))
         else:
@@ -177,10 +180,17 @@ class Load:
         totals = self.totals
         if totals is None or totals.state != "loading":
             return False
-        return now - self._heard < GAP_SECONDS + totals.step_seconds / self._duty
+        gap = IMPORT_GAP_SECONDS if totals.torch_pending else GAP_SECONDS
+        return now - self._heard < gap + totals.step_seconds / self._duty
 
     def _take(self, totals: Totals) -> None:
         now = time.monotonic()
+        if totals.torch_failure and not (self.totals and self.totals.torch_failure):
+            self.gpu_run.without_torch(totals.torch_failure)
+        if (units := totals.units) and units.flops_per_second:
+            # As the products' speed does, it takes in the pauses.
+            rate = units.flops_per_second * self._duty
+            totals = replace(totals, units=replace(units, flops_per_second=rate))
         if not self._is_loading(now):
             self._steady_since = now
         for sample in self._unconfirmed:
@@ -242,7 +252,9 @@ class Load:
             if count.not_tested and count.unit in plan.units:
                 message = f"{count.unit} was not tested: {count.not_tested}"
                 warn("unit_untested", message, "Leave it out of --units.")
-        self.gpu_run.warn_of_torch(totals.torch_failure)
+        if totals.torch_pending:
+            message = "only the builtin engine ran: torch was still being imported"
+            warn("no_products", message, "Let it run for longer.")
 
     def _warn_of_missed_target(self) -> None:
         plan, held = self._plan, self._held.value

@@ -140,6 +140,13 @@ def result_for_daemon(report: Report) -> dict[str, dict[str, object]]:
 
 def _figures_for_daemon(stress: StressResult) -> dict[str, object]:
     dtype, rate = stress.speed()
+    units, products = (
+        [each.unit for each in stress.units if each.checks],
+        stress.product_seconds or 0,
+    )
+    seconds = {
+        f"unit_{u}": max(0, (stress.load_seconds or 0) - products) / len(units) for u in units
+    }
     return {
         "dtype": dtype,
         "flops_per_second": rate,
@@ -148,7 +155,7 @@ def _figures_for_daemon(stress: StressResult) -> dict[str, object]:
         "memory_tested_bytes": stress.memory_tested_bytes,
         "target_utilization_ratio": stress.target_utilization_ratio,
         "target_power_watts": stress.target_power_watts,
-        "units": [each.unit for each in stress.units if each.checks],
+        "seconds_by_test": seconds | ({stress.dtype: products} if stress.dtype else {}),
         "pulsed": stress.pulsed,
     }
 

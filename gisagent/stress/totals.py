@@ -16,6 +16,7 @@ from gisagent.util.words import plural
 
 # The report's `faults` has the rest.
 MAX_NAMED_PARTS = 4
+_REPLAY = "run-stress with the same units and --seed {} repeats this work."
 
 
 def wrong_results(totals: Totals) -> int:
@@ -44,7 +45,7 @@ def check_work(totals: Totals) -> Verdict:
 def _wrong_parts(units: UnitTotals) -> list[Reason]:
     first_of_each = {(fault.sm, fault.unit): fault for fault in reversed(units.faults)}
     return [
-        Reason("wrong_result", f.describe(), f"{WRONG_STEP} --seed {f.seed} repeats this work.")
+        Reason("wrong_result", f.describe(), f"{WRONG_STEP} {_REPLAY.format(f.seed)}")
         for f in units.faults
         if first_of_each[f.sm, f.unit] is f
     ][:MAX_NAMED_PARTS]
@@ -67,6 +68,7 @@ def figures(totals: Totals) -> StressResult:
         flops_per_second=products.flops / products.seconds
         if products and products.seconds
         else None,
+        product_seconds=products.seconds if products else None,
         products_checked=products.products if products else None,
         wrong_results=wrong_results(totals),
         memory_tested_bytes=memory.size if memory else 0,

@@ -6,13 +6,15 @@ import re
 import struct
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from gisagent.stress.worker import pulse
+from gisagent.stress.worker import load as load_module
+from gisagent.stress.worker import pulse, stopwatch
 from gisagent.stress.worker.builtin import layout, modules
 from gisagent.stress.worker.builtin.arithmetic import BF16, FP8, FP16, FP32, FP64, RANGES, unpack
 from gisagent.stress.worker.builtin.findings import Findings
@@ -22,7 +24,8 @@ from gisagent.stress.worker.builtin.unit_test import UnitTest
 from gisagent.stress.worker.builtin.units import ROWS, UNITS, operand_masks, why_not
 from gisagent.stress.worker.builtin.vote import count_votes
 from gisagent.stress.worker.faults import Fault
-from gisagent.stress.worker.protocol import SimulatedCard
+from gisagent.stress.worker.load import Load
+from gisagent.stress.worker.protocol import SimulatedCard, WorkerPlan
 
 DRIVER_460, CURRENT = 11_020, 13_000
 # From the release history in NVIDIA's PTX manual.
@@ -138,7 +141,7 @@ def test_each_unit_meets_every_range_on_every_warp_beside_the_unit_that_draws_th
     schedule, met = Schedule(list(UNITS)), set()
     for turn in map(schedule.turn, range(10 * schedule.lap)):
         if turn.subject:
-            assert ("tensor_fp16", "normal", None) in turn.tasks
+            assert (("tensor_fp16", "normal", None) in turn.tasks) == (turn.subject != "fp16")
             met |= {(task.unit, task.values, group) for group, task in enumerate(turn.tasks)}
     assert len(met) == len(UNITS) * len(RANGES) * layout.GROUPS
 
@@ -209,11 +212,70 @@ def test_a_flood_of_wrong_results_is_counted_and_leaves_room_for_a_second_sm():
     )
 
 
-@pytest.mark.parametrize(("paced", "seconds"), [(False, 0.01), (True, 0.001)])
-def test_launches_grow_to_a_length_that_a_display_can_bear(paced, seconds):
-    test = UnitTest(SimulatedGpu(SimulatedCard(sms=4)), ["fp32"], 0, Fault(None, 0), paced)
-    assert max(test.work(0) for _ in range(5)) <= 2.1 * seconds
-    assert test.work(0) == pytest.approx(seconds, rel=0.05)
+@pytest.mark.parametrize(("asked", "launches", "each"), [(0, 1, 1), (0.004, 1, 4), (0.05, 5, 10)])
+def test_work_comes_in_launches_that_a_display_can_bear(asked, launches, each):
+    gpu, lengths = SimulatedGpu(SimulatedCard(sms=4)), []
+    test, collect = UnitTest(gpu, ["fp32"], 0, Fault(None, 0)), gpu.collect
+    assert test.work(0.01) <= 0.021
+    gpu.collect = lambda: (lengths.append((result := collect())[1]), result)[1]
+    test.work(asked)
+    assert [round(1000 * seconds) for seconds in lengths] == [each] * launches
+
+
+def test_short_launches_still_ask_for_known_answers():
+    fault = Fault(None, 0)
+    test = UnitTest(SimulatedGpu(SimulatedCard(sms=4)), ["sfu", "fp16"], 0, fault)
+    fault.arm("repeat")
+    for _ in range(110):
+        test.work(0)
+    assert "wrong sfu result" in test.totals().unproven
+
+
+def test_a_block_that_moved_does_not_set_the_next_launchs_length():
+    gpu = SimulatedGpu(SimulatedCard(sms=4))
+    test, collect = UnitTest(gpu, ["sfu", "fp32"], 0, Fault(None, 0)), gpu.collect
+
+    def moved():
+        data, seconds = collect()
+        made = (layout.Record * 4).from_buffer_copy(data)
+        made[0].groups[3].last_sm, made[0].groups[3].cycles = 1, 2**31
+        return bytes(made), seconds
+
+    gpu.collect = moved
+    test.work(0.02)
+    gpu.collect = collect
+    assert test.work(0.04) < 0.05
+
+
+def test_a_pulsed_load_works_only_while_the_pulse_is_on(monkeypatch):
+    now, worked = [16_000.0], []
+
+    def pass_time(seconds):
+        now[0] += max(seconds, 1e-4)
+        return seconds
+
+    load = Load(
+        WorkerPlan("load", simulated=SimulatedCard(sms=2), pulse=True, memory_size=0),
+        lambda: now[0],
+    )
+    monkeypatch.setattr(
+        load_module, "time", SimpleNamespace(monotonic=lambda: now[0], sleep=pass_time)
+    )
+    load._units.work = lambda seconds: (worked.append((now[0], seconds)), pass_time(seconds))[1]
+    while load.seconds < 16:
+        load.cycle(1)
+    assert all(pulse.phase(began + seconds / 2)[0] for began, seconds in worked)
+    assert sum(seconds for _, seconds in worked) == pytest.approx(8, abs=0.3)
+
+
+def test_the_loads_clock_leaves_out_a_suspension(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(stopwatch.Stopwatch, "_tick", lambda _: None)
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    clock = stopwatch.Stopwatch()
+    for now[0] in (0.1, 0.2, 28.2, 28.3):
+        seconds = clock()
+    assert seconds == pytest.approx(0.3 + stopwatch.LONGEST_GAP_SECONDS)
 
 
 def test_a_pulse_is_on_for_half_of_the_time_at_each_rate():

@@ -20,7 +20,7 @@ from gisagent.stress.worker.builtin.unit_test import UnitTest
 from gisagent.stress.worker.builtin.units import UNITS
 from gisagent.stress.worker.errors import UnsupportedError, WrongResultError
 from gisagent.stress.worker.faults import Fault
-from gisagent.stress.worker.protocol import Duty, Failed, Measure, Totals, WorkerPlan
+from gisagent.stress.worker.protocol import Alive, Duty, Failed, Measure, Totals, WorkerPlan
 from tests.stress import cpu_driver
 from tests.stress.cpu_driver import SM_IDS
 
@@ -98,7 +98,7 @@ def test_an_injected_fault_is_named_by_its_unit_sm_and_lane(card, unit, monkeypa
     sm = fault.draw().choice(SM_IDS)
     fault.arm(f"sm:{sm}:{unit}")
     fault.strike()
-    test.work(0)
+    test.work(0.01)
     (thread,) = (each.thread for each in injections if each.flip)
     assert places(test) == {(unit, sm, thread % 32)}
     assert test.totals().faults[0].warp == thread // 32
@@ -108,7 +108,7 @@ def test_an_injected_fault_is_named_by_its_unit_sm_and_lane(card, unit, monkeypa
 def test_one_wrong_lowest_bit_among_all_the_results_is_found(card, unit):
     test = unit_test(card, unit)
     card.set_defect(INSTRUCTIONS.get(unit, "mma"), sm=2, lane=9, bits=1, skip=17, count=1)
-    test.work(0)
+    test.work(0.01)
     assert places(test) == {(unit, 2, 9)}
     # A reciprocal shows only in the chain, and a wrong atomic spoils its cell.
     if unit not in ("sfu", "atomics"):
@@ -120,7 +120,7 @@ def test_one_wrong_lowest_bit_among_all_the_results_is_found(card, unit):
 def test_equal_errors_in_two_steps_or_in_every_result_do_not_cancel(card, count):
     test = unit_test(card, "int32")
     card.set_defect("mul.hi", sm=5, lane=0, bits=1 << 31, skip=6, count=count)
-    test.work(0)
+    test.work(0.01)
     assert places(test) == {("int32", 5, 0)}
 
 
@@ -135,7 +135,7 @@ def test_a_defect_that_only_tiny_values_provoke_is_found_and_its_seed_replays_it
         card.set_defect("", 0, 0, 0, count=0)
         replay = unit_test(card, "fp32", seed=seed)
         card.set_defect("fma.f32", sm=0, lane=31, bits=4, only_if_zero=0x7F800000)
-        replay.work(0)
+        replay.work(0.01)
         return [fault.seed for fault in replay.totals().faults] == [seed]
 
     assert first_launch_fails(test.totals().faults[0].seed)
@@ -170,7 +170,7 @@ def test_a_fault_for_an_sm_that_the_card_lacks_is_refused(card):
     test = unit_test(card, "fp32", fault=fault)
     fault.strike()
     with pytest.raises(UnsupportedError, match="SMs 0 to 5"):
-        test.work(0)
+        test.work(0.01)
 
 
 class Memory:
@@ -262,7 +262,9 @@ def last_reply(python, library, monkeypatch, **plan):
     plan = WorkerPlan("load", duration=0.1, units=("fp32", "sfu"), memory_size=MIB, **plan)
     worker = Worker(python, plan, ["GPU-0"])
     try:
-        while isinstance(reply := worker.receive(120), Totals) and reply.state != "done":
+        while isinstance(reply := worker.receive(120), Totals | Alive):
+            if getattr(reply, "state", None) == "done":
+                break
             worker.order(Duty(1))
         return reply
     finally:
@@ -286,6 +288,8 @@ def test_the_worker_needs_only_python_3_8_and_the_driver(library, monkeypatch):
         ("cuDevicePrimaryCtxRetain:46", "inconclusive", "busy"),
         ("cuModuleLoadDataEx:221", "inconclusive", "no_jit"),
         ("cuModuleLoadDataEx:999", "inconclusive", "no_jit"),
+        ("cuModuleLoadDataEx:2", "inconclusive", "out_of_memory"),
+        ("cuModuleLoadDataEx:214", "inconclusive", "no_cuda"),
         ("cuEventSynchronize:702", "inconclusive", "watchdog"),
         ("cuEventSynchronize:12345", "inconclusive", "worker_error"),
         *((f"cuEventSynchronize:{n}", "fail", "cuda_error") for n in (214, 226, 717, 719, 999)),
@@ -298,4 +302,4 @@ def test_only_an_error_under_load_is_blamed_on_the_card(library, monkeypatch, fa
     verdict = causes.explain(failure, started=False)
     assert (verdict.result, verdict.reasons[0].code) == (result, code)
     assert f"error {fails.partition(':')[2]}" in verdict.reasons[0].message
-    assert (code == "no_jit") == ("the compiler's log" in verdict.reasons[0].message)
+    assert ("Module" in fails) == ("the compiler's log" in verdict.reasons[0].message)

@@ -89,15 +89,15 @@ def test_nodes_are_ranked_by_the_builtin_engines_speed(simulate):
 @pytest.mark.parametrize(
     ("failed", "passed", "covers"),
     [
-        (("builtin_fp32", "fp32 sfu"), ("fp16", "fp32 sfu"), True),
-        (("builtin_fp32", "fp32 sfu"), (None, "fp32"), False),
-        (("builtin_fp32", "fp32 sfu"), ("fp16", ""), False),
-        (("fp16", ""), ("builtin_fp32", "fp32 sfu"), False),
-        (("fp16", ""), ("fp16", "fp32 sfu"), True),
+        ({"unit_fp32": 30, "unit_sfu": 30}, {"unit_fp32": 28, "unit_sfu": 40, "fp16": 9}, True),
+        ({"unit_fp32": 30, "unit_sfu": 30}, {"unit_fp32": 60}, False),
+        ({"unit_fp32": 60}, {"unit_fp32": 4, "unit_sfu": 56}, False),
+        ({"fp16": 60}, {"unit_fp16": 20, "fp16": 40}, False),
+        ({"fp16": 40}, {"unit_fp16": 20, "fp16": 40}, True),
     ],
 )
-def test_a_failure_stands_until_a_pass_has_run_its_units_and_products(failed, passed, covers):
-    before, after = (StressRun("0", t, 60, units=tuple(u.split())) for t, u in (failed, passed))
+def test_a_failure_stands_until_a_pass_has_run_each_test_for_as_long(failed, passed, covers):
+    before, after = (StressRun("0", None, 60, seconds_by_test=each) for each in (failed, passed))
     assert after.covers(before) == covers
 
 

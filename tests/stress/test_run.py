@@ -208,6 +208,48 @@ def test_a_torch_that_does_not_start_leaves_the_builtin_engine_and_a_warning(sim
     assert report["gpus"][0]["stress"]["load_seconds"] >= 1
 
 
+@pytest.mark.parametrize(
+    ("call", "error", "status", "code"),
+    [
+        ("mm", "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED", 0, "no_products"),
+        ("mm", "CUDA error: uncorrectable ECC error encountered", 1, "cuda_error"),
+        ("manual_seed", "CUDA error: unknown error", 3, "no_cuda"),
+        ("manual_seed", "Torch not compiled with CUDA enabled", 0, "no_products"),
+    ],
+)
+def test_an_optional_torchs_error_passes_only_if_it_is_the_softwares(
+    simulate, tmp_path, call, error, status, code
+):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'worker' in sys.orig_argv[1]:\n"
+        "    import torch\n"
+        f"    def fail(*_, **__): raise RuntimeError({error!r})\n"
+        f"    torch.{call} = fail\n"
+    )
+    ended, report, _ = stress(
+        simulate(ONE), env={"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    )
+    assert (ended, codes(report) | codes(report, "warnings")) == (status, {code})
+
+
+def test_an_import_that_freezes_the_worker_is_not_taken_for_a_hung_card(
+    simulate, tmp_path, monkeypatch
+):
+    frozen = tmp_path / "frozen"
+    # As dlopen does, PyDLL keeps the interpreter's lock.
+    (tmp_path / "torch.py").write_text(
+        f"import ctypes; open({str(frozen)!r}, 'w'); ctypes.PyDLL(None).sleep(600)"
+    )
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    with under_load(simulate(ONE)) as run:
+        eventually(frozen.exists)
+        run.process.send_signal(signal.SIGINT)
+        status, report = run.finish()
+    assert status == 3
+    assert codes(report) <= {"interrupted", "no_work"}
+
+
 def test_python_names_the_workers_interpreter(simulate, tmp_path):
     node = simulate(ONE)
     python = tmp_path / "site python"

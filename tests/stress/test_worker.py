@@ -208,7 +208,9 @@ def test_fp8_on_a_torch_before_2_5_says_which_torch_it_needs(monkeypatch, versio
     assert formats.supported("fp8", CPU).name == "fp8"
 
 
-@pytest.mark.parametrize(("duration", "import_seconds"), [(60, 3), (60, 90), (5, 3), (0.2, 0)])
+@pytest.mark.parametrize(
+    ("duration", "import_seconds"), [(60, 3), (60, 90), (16, 90), (28, 90), (5, 3), (0.2, 0)]
+)
 def test_the_unit_test_keeps_a_third_of_the_time_and_torch_gets_the_rest(duration, import_seconds):
     now, turns = [0.0], []
     load = Load(replace(PLAN, builtin=True, duration=duration), lambda: now[0])
@@ -222,9 +224,10 @@ def test_the_unit_test_keeps_a_third_of_the_time_and_torch_gets_the_rest(duratio
         test.work = work
 
     instead_of(load._units, "units")
-    load._engines._import.done = lambda: now[0] >= import_seconds
+    load._engines.import_torch().result()
+    load._engines.import_torch().done = lambda: now[0] >= import_seconds
     while not load.over:
-        if load.needs_products:
+        if load.needs_products():
             now[0] = max(now[0], import_seconds)
             load.start_products()
             instead_of(load._products, "products")
@@ -236,5 +239,6 @@ def test_the_unit_test_keeps_a_third_of_the_time_and_torch_gets_the_rest(duratio
     share = totals.products.seconds / totals.seconds
     assert 0.05 < share < 0.7
     assert import_seconds > duration or share > 0.6
+    assert totals.products.seconds > min(5, duration * 2 / 3) - 0.21
     starts = [when for when, name in turns if name == "units"] + [totals.seconds]
     assert max(later - earlier for earlier, later in itertools.pairwise(starts)) < 9

@@ -34,6 +34,17 @@ def _measure(engines: Engines, order: Measure) -> Reply:
         return Refused(describe(error))
 
 
+def _keep_copying(engines: Engines, channel: Channel) -> None:
+    try:
+        copy = engines.main.host_copy()
+    except RuntimeError as error:  # The measurement that follows will say so again.
+        channel.send(Refused(describe(error)))
+        return
+    channel.send(Accepted())
+    while channel.orders.empty():
+        copy()
+
+
 def run(plan: WorkerPlan, channel: Channel) -> None:
     engines = Engines(plan)
     engines.start_torch()
@@ -46,9 +57,6 @@ def run(plan: WorkerPlan, channel: Channel) -> None:
         elif isinstance(order, Measure):
             channel.send(_measure(engines, order))
         elif isinstance(order, KeepCopying):
-            copy = engines.main.host_copy()
-            channel.send(Accepted())
-            while channel.orders.empty():
-                copy()
+            _keep_copying(engines, channel)
         else:
             return

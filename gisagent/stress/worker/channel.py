@@ -19,11 +19,12 @@ _ORDERS = {kind.__name__: kind for kind in get_args(Order)}
 
 class Channel:
     def __init__(self, write: Callable[[str], object]) -> None:
-        self._write = write
+        self._write, self._writing = write, threading.Lock()
         self.orders: queue.Queue[Order] = queue.Queue()
 
     def send(self, reply: Reply) -> None:
-        self._write(to_line(reply))
+        with self._writing:
+            self._write(to_line(reply))
 
     def receive(self, timeout: float | None = None) -> Order | None:
         try:

@@ -6,16 +6,18 @@ import gc
 import importlib
 import random
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from types import ModuleType
 from typing import Callable, Protocol
 
-from .errors import StartError, starting
+from .errors import StartError, as_failure, starting
 from .faults import Fault
 from .protocol import Failed, Measure, Measured, MemoryTotals, ProductTotals, WorkerPlan
 
 # The builtin engine feeds the card while torch is imported, and must not wait long for its turn.
 SWITCH_SECONDS = 0.0002
+# How long a run that can do without torch waits for it.
+IMPORT_SECONDS = 60.0
 
 
 class ComputeTest(Protocol):
@@ -83,16 +85,15 @@ class Engines:
         self._plan = plan
         self.torch: TorchEngine | None = None
         self.torch_failure: Failed | None = None
-        self.builtin = self._import = None
+        self.torch_pending = plan.torch != "unused"
+        self._import: Future[ModuleType] | None = None
+        self.builtin = None
         with starting("start"):
             self.fault = Fault(plan.fault, plan.seed)
             if plan.builtin:
                 from .builtin.engine import open_engine
 
                 self.builtin = open_engine(plan, self.fault)
-        if plan.torch != "unused":
-            sys.setswitchinterval(SWITCH_SECONDS)
-            self._import = ThreadPoolExecutor(1).submit(_import_torch, plan)
 
     @property
     def main(self) -> Engine:
@@ -101,27 +102,31 @@ class Engines:
         assert engine
         return engine
 
-    @property
-    def torch_pending(self) -> bool:
-        return self._import is not None
+    def import_torch(self) -> Future[ModuleType]:
+        """In the background, from the first call."""
+        if self._import is None:
+            sys.setswitchinterval(SWITCH_SECONDS)
+            self._import = ThreadPoolExecutor(1).submit(_import_torch, self._plan)
+        return self._import
 
-    @property
-    def torch_imported(self) -> bool:
-        return self._import is not None and self._import.done()
-
-    def start_torch(self) -> None:
-        """Wait for it. If it is optional and fails, `torch_failure` says why."""
-        pending, self._import = self._import, None
-        if pending is None:
+    def start_torch(self, then: Callable[[TorchEngine], object] = lambda _: None) -> None:
+        """Wait for it. If it is optional and fails, also in `then`, `torch_failure` says why."""
+        if not self.torch_pending:
             return
+        optional = self._plan.torch == "optional"
         try:
-            module = pending.result()
+            if not wait([self.import_torch()], IMPORT_SECONDS if optional else None).done:
+                raise StartError(Failed("late", f"it was not imported after {IMPORT_SECONDS:g} s"))
+            module = self.import_torch().result()
             with starting("start"):
-                self.torch = module.Engine(self._plan, self.fault)
-        except StartError as error:
-            if self._plan.torch == "required":
+                engine = module.Engine(self._plan, self.fault)
+            then(engine)
+            self.torch = engine
+        except Exception as error:
+            if not optional:
                 raise
-            self.torch_failure = error.failure
+            self.torch_failure = as_failure(error)
+        self.torch_pending = False
 
 
 def _import_torch(plan: WorkerPlan) -> ModuleType:

@@ -29,6 +29,10 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def as_failure(error: Exception) -> Failed:
+    return error.failure if isinstance(error, StartError) else Failed("run", describe(error))
+
+
 @contextlib.contextmanager
 def starting(stage: Literal["import", "start"]) -> Iterator[None]:
     try:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 from typing import Callable
 
 from . import pulse
 from .channel import Channel
-from .engines import ComputeTest, Engine, Engines, MemoryTest, ProductTest
+from .engines import ComputeTest, Engine, Engines, MemoryTest, ProductTest, TorchEngine
 from .errors import UnsupportedError
-from .protocol import Duty, Inject, LoadState, Totals, WorkerPlan
+from .protocol import Alive, Duty, Inject, LoadState, Totals, WorkerPlan
 from .sampling import MIB
 from .stopwatch import Stopwatch
 
@@ -43,11 +44,12 @@ class Load:
         self._memory: MemoryTest | None = None
         self.seconds = self._product_seconds = 0.0
         self._memory_debt = self._idle_debt = self._proven_at = 0.0
+        self._kept = min(LEAST_PRODUCT_SECONDS, self._duration * (1 - UNITS_SHARE))
         if not engines.builtin:
             engines.start_torch()
         self._memory_wanted = _memory_to_test(plan, engines.main)
-        if not engines.builtin:
-            self.start_products()
+        if engines.torch:
+            self._add_products(engines.torch)
 
     @property
     def over(self) -> bool:
@@ -55,17 +57,20 @@ class Load:
         owed = self._engines.torch_pending or (self._products and not self._product_seconds)
         return self.seconds >= self._duration and not owed
 
-    @property
     def needs_products(self) -> bool:
-        """True if torch is there to be started, or if the load cannot go on without it."""
-        kept = min(LEAST_PRODUCT_SECONDS, self._duration * (1 - UNITS_SHARE))
-        stuck = self._engines.torch_pending and self.seconds >= self._duration - kept
-        return stuck or self._engines.torch_imported
+        """True if torch is there to be started, or if the load cannot go on without it.
+
+        The import holds up the host, so it begins only once the card has had its first burst.
+        """
+        if not self._engines.torch_pending or not self.seconds:
+            return False
+        return self._engines.import_torch().done() or self.seconds >= self._duration - self._kept
 
     def start_products(self) -> None:
-        self._engines.start_torch()
-        if self._engines.torch:
-            self._products = self._engines.torch.product_test()
+        self._engines.start_torch(self._add_products)
+
+    def _add_products(self, engine: TorchEngine) -> None:
+        self._products = engine.product_test()
 
     def totals(self, state: LoadState) -> Totals:
         return Totals(
@@ -76,6 +81,7 @@ class Load:
             self._products.totals(self._product_seconds) if self._products else None,
             self._memory.totals() if self._memory else None,
             self._engines.torch_failure,
+            self._engines.torch_pending,
         )
 
     def cycle(self, duty: float) -> None:
@@ -113,8 +119,9 @@ class Load:
         """The test whose turn it is, and the seconds that are left of that."""
         tests, length = self._compute_tests(), min(ROUND_SECONDS, self._duration)
         into, run_left = self.seconds % length, self._duration - self.seconds
-        if into < length * UNITS_SHARE and run_left > 0:
-            return tests[0], min(length * UNITS_SHARE - into, run_left)
+        to_spare = run_left - max(0.0, self._kept - self._product_seconds) * bool(self._products)
+        if into < length * UNITS_SHARE and to_spare > 0:
+            return tests[0], min(length * UNITS_SHARE - into, to_spare)
         return tests[-1], min(length - into, run_left)
 
     def _work(self, test: ComputeTest, seconds: float) -> float:
@@ -171,9 +178,16 @@ def _memory_to_test(plan: WorkerPlan, engine: Engine) -> int:
     return int(free * (default if plan.memory_share is None else plan.memory_share))
 
 
+def _show_life(channel: Channel) -> None:
+    while True:
+        time.sleep(1)
+        channel.send(Alive())
+
+
 def run(plan: WorkerPlan, channel: Channel) -> None:
     load = Load(plan, Stopwatch())
     channel.send(load.totals("loading"))
+    threading.Thread(target=_show_life, args=(channel,), daemon=True).start()
     duty = heard = reported = 0.0
     while not load.over:
         working = duty > 0 and time.monotonic() - heard < UNWATCHED_SECONDS
@@ -184,7 +198,7 @@ def run(plan: WorkerPlan, channel: Channel) -> None:
             load.fault.arm(order.fault)
         elif order:
             break
-        elif load.needs_products:
+        elif load.needs_products():
             channel.send(load.totals("waiting_for_torch"))
             load.start_products()
             channel.send(load.totals("loading"))

@@ -54,7 +54,7 @@ class WorkerPlan:
     # Workers that divide the free memory, this one among them.
     sharers: int = 1
     memory_unknown: bool = False
-    # Work comes in pieces of about a millisecond, so that it can pause often.
+    # Products take about a millisecond, so that the load can pause often.
     paced: bool = False
     pulse: bool = False
 
@@ -106,9 +106,9 @@ class Hold:
 
 @dataclass(frozen=True)
 class Failed:
-    """At the stage `start`, the card has done no work yet."""
+    """Before the stage `run`, the engine has given the card no work. `late` is a slow import."""
 
-    stage: Literal["import", "start", "run"]
+    stage: Literal["import", "late", "start", "run"]
     text: str
     python: str = ""
 
@@ -205,6 +205,13 @@ class Totals:
     products: ProductTotals | None = None
     memory: MemoryTotals | None = None
     torch_failure: Failed | None = None
+    # Until torch has started. Loading its libraries can freeze the whole worker.
+    torch_pending: bool = False
+
+
+@dataclass(frozen=True)
+class Alive:
+    """Sent every second by a load worker, even while it waits for the card."""
 
 
 @dataclass(frozen=True)
@@ -252,7 +259,7 @@ class Accepted:
 
 
 Order = Union[Duty, Inject, Stop, Measure, KeepCopying, Hold]
-Reply = Union[Failed, Exited, Totals, Ready, Measured, Wrong, Unsupported, Refused, Accepted]
+Reply = Union[Failed, Exited, Totals, Alive, Ready, Measured, Wrong, Unsupported, Refused, Accepted]
 
 
 def to_line(message: Order | Reply) -> str:

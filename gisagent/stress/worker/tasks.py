@@ -4,8 +4,8 @@ import importlib
 import os
 
 from .channel import open_to_parent
-from .errors import StartError, describe, starting
-from .protocol import Failed, WorkerPlan
+from .errors import as_failure, starting
+from .protocol import WorkerPlan
 
 
 def main(plan_text: str) -> None:
@@ -19,9 +19,7 @@ def main(plan_text: str) -> None:
         else:
             task = importlib.import_module("." + plan.task, __package__)
         task.run(plan, channel)
-    except StartError as error:
-        channel.send(error.failure)
     except Exception as error:
-        channel.send(Failed("run", describe(error)))
+        channel.send(as_failure(error))
     # CUDA's teardown can hang on a faulty card, and the kernel frees everything anyway.
     os._exit(0)

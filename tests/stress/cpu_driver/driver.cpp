@@ -78,10 +78,10 @@ static void run_warp(u32 first_thread) {
     if (finished != 32) abort();  // The lanes of a warp must exchange values together.
 }
 
-static void run_units(Launch launch, Record *records, uint4 *scratch, u32 blocks, u32 shared_bytes) {
+static void run_units(decltype(test_units) kernel, Launch launch, Record *records, uint4 *scratch, u32 blocks, u32 shared_bytes) {
     if (launch.shared_rows * THREADS * sizeof(uint4) > shared_bytes) abort();
     u32 longest = 0;
-    thread_body = [&] { test_units(launch, records, scratch); };
+    thread_body = [&] { kernel(launch, records, scratch); };
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
         // What an earlier kernel left in shared memory differs from SM to SM.
         std::vector<uint4> shared(shared_bytes / sizeof(uint4), uint4{blockIdx.x, 1, 2, 3});
@@ -184,10 +184,11 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned
                         unsigned shared_bytes, CUstream stream, void **arguments, void **) {
     ENTER
     REQUIRE(function->context == current && stream->context == current, INVALID_HANDLE)
-    bool units = function->name == "test_units";
+    bool units = function->name != "test_memory";
+    auto kernel = function->name == "test_fp16" ? test_fp16 : test_units;
     REQUIRE(blocks && threads == (units ? (int)THREADS : MEMORY_THREADS) && (int)shared_bytes <= function->shared_bytes, INVALID_VALUE)
     if (units)
-        stream->work.push_back(std::bind(run_units, *(Launch *)arguments[0], *(Record **)arguments[1], *(uint4 **)arguments[2], blocks, shared_bytes));
+        stream->work.push_back(std::bind(run_units, kernel, *(Launch *)arguments[0], *(Record **)arguments[1], *(uint4 **)arguments[2], blocks, shared_bytes));
     else
         stream->work.push_back(std::bind(run_memory, *(Pass *)arguments[0], *(ulonglong2 **)arguments[1], *(MemoryFaults **)arguments[2], blocks));
     DONE

@@ -13,6 +13,7 @@ from . import layout, modules
 from .driver import PEER_ACCESS_ALREADY_ENABLED, CudaError, Driver
 from .gpu import QUEUE_DEPTH
 from .layout import RECORD_BYTES, ROW_BYTES, Launch, MemoryFaults, Pass
+from .units import ALONE, NUMBERS
 
 # From cuda.h.
 SHARED_BYTES, SMS, INTEGRATED, MAJOR, MINOR, SHARED_BYTES_OPT_IN = 8, 16, 18, 75, 76, 97
@@ -47,6 +48,7 @@ class CudaGpu:
         self._context = driver.get(c_void_p, "cuDevicePrimaryCtxRetain", self._device)
         module = self._load_module()
         self._test_units = self._get(c_void_p, "cuModuleGetFunction", module, b"test_units")
+        self._test_fp16 = self._get(c_void_p, "cuModuleGetFunction", module, b"test_fp16")
         self._test_memory = self._get(c_void_p, "cuModuleGetFunction", module, b"test_memory")
         self._shared_rows = self._claim_shared_memory()
         self._stream = self._get(c_void_p, "cuStreamCreate", NON_BLOCKING_STREAM)
@@ -73,7 +75,8 @@ class CudaGpu:
         arguments = launch, c_uint64(self._records), c_uint64(self._l2_scratch)
         self._record(slot.began)
         shared = self._shared_rows * ROW_BYTES
-        self._run(self._test_units, self._blocks, layout.THREADS, shared, arguments)
+        kernel = self._test_fp16 if launch.groups[0].unit == NUMBERS[ALONE] else self._test_units
+        self._run(kernel, self._blocks, layout.THREADS, shared, arguments)
         self._record(slot.ended)
         self.copy(slot.address, self._records, self._record_bytes)
         self._record(slot.arrived)
@@ -168,9 +171,8 @@ class CudaGpu:
         most = max(usual, self._attribute(SHARED_BYTES_OPT_IN))
         static: int = self._get(c_int, "cuFuncGetAttribute", STATIC_SHARED_BYTES, self._test_units)
         rows = (most - static) // ROW_BYTES
-        if most > usual:
-            size = rows * ROW_BYTES
-            self._call("cuFuncSetAttribute", self._test_units, MAX_DYNAMIC_SHARED_BYTES, size)
+        for kernel in (self._test_units, self._test_fp16) if most > usual else ():
+            self._call("cuFuncSetAttribute", kernel, MAX_DYNAMIC_SHARED_BYTES, rows * ROW_BYTES)
         return rows
 
     def _run(

@@ -56,7 +56,7 @@ class BuiltinEngine:
 
     def unit_test(self) -> UnitTest:
         plan = self._plan
-        return UnitTest(self.gpu, plan.units, plan.seed, self._fault, plan.paced)
+        return UnitTest(self.gpu, plan.units, plan.seed, self._fault)
 
     def memory_test(self, size: int) -> MemoryTest:
         return MemoryTest(self.gpu, size, self._plan.seed)

@@ -9,15 +9,11 @@ import math
 import random
 from typing import NamedTuple
 
+from ..blocks import plan_blocks
 from ..protocol import MemoryTotals, WrongWord
-from ..sampling import MIB
 from .arithmetic import ALL_BITS
 from .gpu import Gpu, OutOfMemoryError
 from .layout import CHUNK_BYTES, KEPT_FAULTS, Pass, Pattern
-
-# The card idles while the host looks at a block's result, so blocks are large.
-LARGEST_BLOCK_BYTES = 4096 * MIB
-ALLOCATION_UNIT = 2 * MIB
 
 # (the data, whether it is inverted, the order of the pass that writes it)
 PATTERNS = (
@@ -112,10 +108,7 @@ def _order(number: int) -> str:
 def _allocate(gpu: Gpu, wanted_bytes: int) -> list[Block]:
     """Blocks up to `wanted_bytes`; fewer if the card runs out first."""
     blocks: list[Block] = []
-    wanted = -(-wanted_bytes // CHUNK_BYTES) * CHUNK_BYTES
-    step = max(1, min(wanted // 16, LARGEST_BLOCK_BYTES) // ALLOCATION_UNIT) * ALLOCATION_UNIT
-    for offset in range(0, wanted, step):
-        size = min(step, wanted - offset)
+    for offset, size in plan_blocks(wanted_bytes, CHUNK_BYTES):
         try:
             blocks.append(Block(gpu.allocate(size), offset, size))
         except OutOfMemoryError:

@@ -8,10 +8,9 @@ from typing import NamedTuple, Sequence
 from .answers import Question
 from .arithmetic import RANGES
 from .layout import GROUPS, Group, Operand
-from .units import UNITS, operand_masks
+from .units import ALONE, NUMBERS, UNITS, operand_masks
 
 SEEDS = 1 << 32
-_NUMBERS = {name: number for number, name in enumerate(UNITS)}
 
 
 class Task(NamedTuple):
@@ -27,7 +26,7 @@ class Task(NamedTuple):
         else:
             masks = operand_masks(self.unit, self.values)
         operands = (Operand(_halves(drawn), _halves(fixed)) for drawn, fixed in masks)
-        return Group(_NUMBERS[self.unit], steps, *operands)
+        return Group(NUMBERS[self.unit], steps, *operands)
 
 
 class Turn(NamedTuple):
@@ -47,20 +46,28 @@ class Schedule:
     def __init__(self, units: Sequence[str]) -> None:
         self._units = units
         self.heater = next((unit for unit in ("tensor_fp16", "fp32") if unit in units), None)
-        self.lap = len(units) + -(-len(units) // GROUPS)
+        together = [unit for unit in units if unit != ALONE]
+        self._asked = [together[n : n + GROUPS] for n in range(0, len(together), GROUPS)]
+        self._asked += [[ALONE]] if ALONE in units else []
+        self.lap = len(units) + len(self._asked)
+
+    def asks(self, seed: int) -> bool:
+        return seed % SEEDS % self.lap >= len(self._units)
 
     def turn(self, seed: int) -> Turn:
         seed %= SEEDS
         lap, position = divmod(seed, self.lap)
         values, units = RANGES[lap % len(RANGES)], self._units
-        if position >= len(units):
-            first, draw = (position - len(units)) * GROUPS, random.Random(seed)
-            asked = [units[(first + group) % len(units)] for group in range(GROUPS)]
+        if self.asks(seed):
+            asked, draw = (
+                (self._asked[position - len(units)] * GROUPS)[:GROUPS],
+                random.Random(seed),
+            )
             tasks = [Task(unit, values, UNITS[unit].examiner.ask(draw, values)) for unit in asked]
             return Turn(seed, None, tasks)
         subject = Task(units[position], values)
         # Small operands switch few bits, and draw less power.
-        other = Task(self.heater, "normal") if self.heater else subject
+        other = Task(self.heater, "normal") if self.heater and subject.unit != ALONE else subject
         # The halves change places, since each thread has its own part of shared memory.
         first_half, second_half = (other, subject) if lap % 2 else (subject, other)
         return Turn(seed, subject.unit, [first_half, first_half, second_half, second_half])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import deque
 from typing import Sequence
 
@@ -16,8 +17,10 @@ from .schedule import Schedule, Turn
 from .units import UNITS, why_not
 from .vote import Vote, count_votes
 
-# Far below a display's watchdog, and short enough that the desktop still moves.
-LAUNCH_SECONDS, PACED_LAUNCH_SECONDS = 0.01, 0.001
+# The longest is far below a display's watchdog, and lets the desktop move.
+LAUNCH_SECONDS, SHORTEST_LAUNCH_SECONDS = 0.01, 0.001
+# Known answers leave the card almost idle, so it works this long between them.
+QUESTIONS_SECONDS = 0.1
 # A launch starts with one step, and grows by at most this factor until it is long enough.
 GROWTH, WARM_UP_LAPS = 64, 3
 MAX_STEPS = 1 << 24
@@ -31,12 +34,11 @@ def dtype_of(unit: str) -> str:
 
 
 class UnitTest:
-    def __init__(
-        self, gpu: Gpu, units: Sequence[str], seed: int, fault: Fault, paced: bool = False
-    ) -> None:
+    step_seconds = SHORTEST_LAUNCH_SECONDS
+
+    def __init__(self, gpu: Gpu, units: Sequence[str], seed: int, fault: Fault) -> None:
         """With no `units`, it tests all. On return each has run on every SM."""
         self._gpu, self._fault = gpu, fault
-        self.step_seconds = PACED_LAUNCH_SECONDS if paced else LAUNCH_SECONDS
         reasons = {
             name: why_not(unit, gpu.name, gpu.capability, gpu.cuda_version)
             for name, unit in UNITS.items()
@@ -47,10 +49,11 @@ class UnitTest:
             raise UnsupportedError("; ".join(f"{name}: {why}" for name, why in reasons.items()))
         self._schedule = Schedule(self._units)
         self.findings = Findings(gpu.sms, reasons)
-        # By the unit under test and the unit: a unit's speed depends on what runs beside it.
+        self._unasked_seconds = 0.0
+        # For a launch of full length. A unit's speed depends on the unit under test beside it.
         self._steps: dict[tuple[str | None, str], float] = {}
         self._queue: deque[tuple[Turn, Launch]] = deque()
-        # FLOP/s in the launches that one unit has to itself.
+        # FLOP/s in the launches that the heater, or the only unit, has to itself.
         self.rates: deque[float] = deque(maxlen=1_000)
         self.per_sm_clock: deque[float] = deque(maxlen=20)
         # Another choice of units would change the clocks, so its speed would not be comparable.
@@ -64,11 +67,18 @@ class UnitTest:
 
     def work(self, seconds: float) -> float:
         self._inject()
-        spent, launches = 0.0, max(1, round(seconds / self.step_seconds))
+        launches = max(1, math.ceil(seconds / LAUNCH_SECONDS - 1e-9))
+        spent, length = 0.0, max(seconds / launches, SHORTEST_LAUNCH_SECONDS)
         while launches:
+            if self._schedule.asks(self._seed) and self._unasked_seconds < QUESTIONS_SECONDS:
+                self._seed += 1
+                continue
             turn = self._next_turn()
-            spent += self._launch(turn)
-            launches -= bool(turn.subject)
+            spent += self._launch(turn, seconds=length)
+            if turn.subject:
+                launches, self._unasked_seconds = launches - 1, self._unasked_seconds + length
+            elif not self._schedule.asks(self._seed):
+                self._unasked_seconds = 0.0
         return spent + self._drain()
 
     def prove(self) -> None:
@@ -91,14 +101,16 @@ class UnitTest:
             self._launch(self._next_turn())
         self._drain()
 
-    def _launch(self, turn: Turn, injection: Injection | None = None) -> float:
+    def _launch(
+        self, turn: Turn, injection: Injection | None = None, seconds: float = LAUNCH_SECONDS
+    ) -> float:
         """Queue it. Returns the time of an earlier launch, if it had to wait for one."""
         spent = self._collect()[0] if len(self._queue) == QUEUE_DEPTH else 0.0
         if self._fault.kind == "repeat":
             injection = Injection(EVERY_SM, self._fault.draw().randrange(THREADS), 0, SIGN)
         launch = Launch(turn.seed, 0, injection or Injection())
         # The first is longer, so that a replay gets as far as the launch that it repeats.
-        stretch = 2 if turn.seed == self._first_seed else 1
+        stretch = 2 if turn.seed == self._first_seed else seconds / LAUNCH_SECONDS
         for group, task in enumerate(turn.tasks):
             steps = int(self._steps.get((turn.subject, task.unit), 1) * stretch)
             launch.groups[group] = task.as_group(steps | 1)  # Odd: see kernels/units.cu.
@@ -114,9 +126,11 @@ class UnitTest:
         records, seconds = self._gpu.collect()
         vote, seconds = count_votes(records, turn.seed), max(seconds, 1e-6)
         self.findings.add(turn, vote)
-        if turn.subject:
-            self._balance(turn, launch, vote, seconds)
-        if turn.subject and all(task.unit == turn.subject for task in turn.tasks):
+        # The cycles of a block that moved are those of two SMs' clocks.
+        if not turn.subject or None in vote.sms:
+            return seconds, vote
+        self._balance(turn, launch, vote, seconds)
+        if turn.subject == self._schedule.heater or len(self._units) == 1:
             work = zip(launch.groups, vote.groups)
             flops = sum(group.steps * result.report.flops_per_step for group, result in work)
             self.rates.append(flops * len(vote.sms) / seconds)
@@ -124,15 +138,16 @@ class UnitTest:
         return seconds, vote
 
     def _balance(self, turn: Turn, launch: Launch, vote: Vote, seconds: float) -> None:
-        """Set each unit's steps so that all warps end together, after `step_seconds`."""
+        """Set each unit's steps so that all warps end together, after LAUNCH_SECONDS."""
         cycles = [max(group.report.cycles, 1) for group in vote.groups]
         for unit in {task.unit for task in turn.tasks}:
             own = [group for group in range(GROUPS) if turn.tasks[group].unit == unit]
             took = seconds * max(cycles[group] for group in own) / max(cycles)
-            factor = min(self.step_seconds / took, GROWTH)
+            before = self._steps.get((turn.subject, unit), 1)
+            factor = min(launch.groups[own[0]].steps * LAUNCH_SECONDS / took / before, GROWTH)
             # Two units that share an SM slow each other, so the last stretch is taken gently.
             factor = factor**0.5 if 0.7 < factor < 1.4 else factor
-            self._steps[turn.subject, unit] = min(launch.groups[own[0]].steps * factor, MAX_STEPS)
+            self._steps[turn.subject, unit] = min(before * factor, MAX_STEPS)
 
     def _inject(self) -> None:
         if not self._fault.take("flip", "nan", "sm"):

@@ -65,6 +65,9 @@ ROWS = (
 )
 # fmt: on
 UNITS = {row.name: row for row in ROWS}
+NUMBERS = {name: number for number, name in enumerate(UNITS)}
+# It has a kernel of its own, so nothing can run beside it.
+ALONE = "fp16"
 
 
 @lru_cache(maxsize=None)

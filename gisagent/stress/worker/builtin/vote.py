@@ -11,8 +11,6 @@ from .layout import GROUP_THREADS, GROUPS, RECORD_BYTES, Checksums, GroupReport,
 
 _THREAD = struct.Struct("5I")
 _GROUP_BYTES = GROUP_THREADS * sizeof(Checksums)
-_REPORT_WORDS = sizeof(GroupReport) // 4
-_REPORTS = struct.Struct(f"{GROUPS * _REPORT_WORDS}I")
 
 
 class Difference(NamedTuple):
@@ -42,22 +40,31 @@ class Vote(NamedTuple):
 
 def count_votes(records: bytes, seed: int) -> Vote:
     starts = range(0, len(records), RECORD_BYTES)
-    headers = [_REPORTS.unpack_from(records, start) for start in starts]
-    fresh = [header[::_REPORT_WORDS] == (seed,) * GROUPS for header in headers]
+    words = memoryview(records).cast("I")
+    seeds = zip(*(_of_each_block(words, "seed", group) for group in range(GROUPS)))
+    fresh = [each == (seed,) * GROUPS for each in seeds]
     if not any(fresh):
         raise RuntimeError("the kernel ended without writing its results")
-    sms = [_sm(header) if written else None for header, written in zip(headers, fresh)]
+    ends = (_of_each_block(words, end, g) for end in ("first_sm", "last_sm") for g in range(GROUPS))
+    sms = [
+        seen[0] if written and seen.count(seen[0]) == len(seen) else None
+        for seen, written in zip(zip(*ends), fresh)
+    ]
+    # The usual case, without a copy for each block: a paced load leaves the host little time.
+    sums = records[Record.threads.offset : RECORD_BYTES]
+    unanimous = all(records.startswith(sums, start + Record.threads.offset) for start in starts)
 
     groups = []
     for group in range(GROUPS):
         first = Record.threads.offset + group * _GROUP_BYTES
-        ballots = [records[start + first : start + first + _GROUP_BYTES] for start in starts]
+        voters = starts[:1] if unanimous else starts
+        ballots = [records[start + first : start + first + _GROUP_BYTES] for start in voters]
         agreed, dissent = _count(ballots, sms, group * GROUP_THREADS)
         # From an SM that is right: a wrong one's report is as little to be trusted as its sums.
-        block = ballots.index(agreed) if agreed else fresh.index(True)
+        block = ballots.index(agreed) if agreed and not unanimous else fresh.index(True)
         place = starts[block] + group * sizeof(GroupReport)
         groups.append(GroupVote(GroupReport.from_buffer_copy(records, place), agreed, dissent))
-    return Vote(sms, groups, max(max(header[3::_REPORT_WORDS]) for header in headers))
+    return Vote(sms, groups, max(max(_of_each_block(words, "cycles", g)) for g in range(GROUPS)))
 
 
 def result_bits(checksums: bytes) -> Iterator[tuple[int, ...]]:
@@ -65,9 +72,9 @@ def result_bits(checksums: bytes) -> Iterator[tuple[int, ...]]:
     return (words[:4] for words in _THREAD.iter_unpack(checksums))
 
 
-def _sm(header: Sequence[int]) -> int | None:
-    seen = {*header[1::_REPORT_WORDS], *header[2::_REPORT_WORDS]}
-    return seen.pop() if len(seen) == 1 else None
+def _of_each_block(words: memoryview, field: str, group: int) -> list[int]:
+    first = (group * sizeof(GroupReport) + getattr(GroupReport, field).offset) // 4
+    return words[first :: RECORD_BYTES // 4].tolist()
 
 
 def _count(

@@ -2,15 +2,12 @@
 
 import contextlib
 import ctypes
-import os
 import sys
 import threading
 import time
 
 
 def make_early() -> None:
-    # torch's own default, which the driver reads as it starts.
-    os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")
     threading.Thread(target=_make, daemon=True).start()
 
 

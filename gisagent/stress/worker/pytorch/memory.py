@@ -10,17 +10,14 @@ import random
 
 import torch
 
+from ..blocks import plan_blocks
 from ..protocol import MemoryTotals, WrongWord
-from ..sampling import MIB
 from .device import Device
 from .faults import flip_bit
 
 WORD = 8
 ROW_WORDS = 1 << 11
 ROW_BYTES = ROW_WORDS * WORD
-# The card idles while the host looks at a block's result, so blocks are large.
-LARGEST_BLOCK_BYTES = 4096 * MIB
-ALLOCATION_UNIT = 2 * MIB
 # A visit reads the pattern, writes and reads it with the column's part removed, and writes
 # the next one.
 TRANSFERS_PER_VISIT = 4
@@ -128,11 +125,8 @@ def _row_range(words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 def _allocate(device: Device, wanted_bytes: int) -> list[Block]:
     """Blocks up to `wanted_bytes`; fewer if the card runs out first."""
     blocks: list[Block] = []
-    taken, wanted = 0, -(-wanted_bytes // ROW_BYTES)
-    units = max(1, min(wanted_bytes // 16, LARGEST_BLOCK_BYTES) // ALLOCATION_UNIT)
-    step = units * ALLOCATION_UNIT // ROW_BYTES
-    while taken < wanted:
-        rows = min(step, wanted - taken)
+    for offset, size in plan_blocks(wanted_bytes, ROW_BYTES):
+        rows = size // ROW_BYTES
         try:
             words = torch.empty((rows, ROW_WORDS), dtype=torch.int64, device=device.where)
         except RuntimeError as error:
@@ -140,6 +134,5 @@ def _allocate(device: Device, wanted_bytes: int) -> list[Block]:
                 raise
             del blocks[-1:]  # Another process took the free memory: release a block to work in.
             break
-        blocks.append(Block(words, taken))
-        taken += rows
+        blocks.append(Block(words, offset // ROW_BYTES))
     return blocks

@@ -231,8 +231,8 @@ __device__ void run(const Group &group, u32 seed, Injection injection, Scratch s
     report.flops_per_step = U::FLOPS * U::WIDTH * (GROUP_THREADS / 32);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    test_units(Launch launch, Record *records, uint4 *l2_scratch) {
+template <bool ONLY_FP16>
+__device__ void test(const Launch &launch, Record *records, uint4 *l2_scratch) {
     GroupReport report = {launch.seed, sm_id(), 0, cycles()};
     Checksums checksums = {};
     u32 thread = threadIdx.x;
@@ -248,9 +248,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (injection.thread != thread || (injection.sm != report.first_sm && injection.sm != EVERY_SM))
         injection = {};
 
-#define UNIT(name, ...)                                                              \
-    case name:                                                                       \
-        run<__VA_ARGS__>(group, launch.seed, injection, scratch, report, checksums); \
+#define UNIT(name, ...)                                                                  \
+    case name:                                                                           \
+        if constexpr ((name == FP16) == ONLY_FP16)                                       \
+            run<__VA_ARGS__>(group, launch.seed, injection, scratch, report, checksums); \
         break;
     switch (group.unit) {
         UNIT(FP64, Arithmetic<Fma64, 15>)
@@ -290,4 +291,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     Record &record = records[blockIdx.x];
     record.threads[thread] = checksums;
     if (thread % GROUP_THREADS == 0) record.groups[group_number] = report;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    test_units(Launch launch, Record *records, uint4 *l2_scratch) {
+    test<false>(launch, records, l2_scratch);
+}
+
+// Ampere and Hopper have a second fp16 pipe, in the tensor core. The assembler uses it only in a
+// kernel that has no matrix instruction.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    test_fp16(Launch launch, Record *records, uint4 *l2_scratch) {
+    test<true>(launch, records, l2_scratch);
 }
