@@ -13,6 +13,7 @@ from gisagent.sources import cuda_probe
 from gisagent.sources.machine import PROBE_SECONDS, Machine
 
 _DRIVER = "/proc/driver/nvidia"
+_PCI_DRIVERS = "/sys/bus/pci/drivers"
 _PROCESS_FILE = re.compile(r"/proc/([0-9]+)/(.+)")
 
 
@@ -87,6 +88,9 @@ class SimulatedMachine(Machine):
         names = {file[len(inside) :].split("/")[0] for file in files if file.startswith(inside)}
         if not names and path.startswith(_DRIVER):
             raise _missing(path)
+        if path.startswith(_PCI_DRIVERS):
+            # The real machine's drivers are not those of this node.
+            return sorted(names)
         return sorted(names) or super().listdir(path)
 
     def readlink(self, path: str) -> str:
@@ -100,6 +104,9 @@ class SimulatedMachine(Machine):
         return super().readlink(path)
 
     def may_open(self, device: str) -> bool:
+        if device == "/dev/nvidiactl":
+            faults = (*self.simulation.faults("no_access"), *self.simulation.faults("no_driver"))
+            return all(fault.uuid is not None for fault in faults)
         return any(device == f"/dev/nvidia{c.minor}" for c in self.simulation.visible_cards())
 
     def read_kernel_log(self) -> list[tuple[float, str]]:
