@@ -211,7 +211,7 @@ SOFTWARE_CHECKS = (
         "warning", "Check `ls -l /dev/nvidia*`. Restart a container that has lost its devices.",
         _device_count),
     SoftwareCheck(
-        "denylisted_driver", "nouveau holds no card. If it holds only the boot display, this warns.",
+        "denylisted_driver", "nouveau holds no card. If it holds just the display card, it warns.",
         "fail", "Blacklist nouveau in /etc/modprobe.d, rebuild the initramfs, and reboot.",
         _denylisted_driver),
     SoftwareCheck(

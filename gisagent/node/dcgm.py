@@ -1,9 +1,10 @@
 """The link to DCGM, which lives in a child process because any of its calls can block."""
 
+import os
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,7 @@ from gisagent.util.threads import in_background
 
 if TYPE_CHECKING:
     from gisagent.simulator.simulation import Simulation
+    from gisagent.sources.dcgm.diag import CardDiag, DiagRequest
 
 LOCAL_ENGINE = f"127.0.0.1:{DEFAULT_PORT}"
 DEADLINE_SECONDS = 10.0
@@ -29,6 +31,12 @@ DEADLINE_SECONDS = 10.0
 EMBED_SECONDS = 30.0
 # DCGM's own timeouts end a call within two minutes. One that outlasts them is inside the driver.
 STUCK_SECONDS = 180.0
+# DCGM gives its diagnostic 40 s to end before it kills it.
+DIAG_STOP_SECONDS = 60.0
+
+
+class DiagStoppedError(UnavailableError):
+    """DCGM's diagnostic was stopped before its end."""
 
 
 class DcgmClient:
@@ -83,6 +91,30 @@ class DcgmClient:
             self.connected = False
             raise DcgmError(errors.TIMEOUT)
         return future.result()
+
+    def run_diag(
+        self, request: "DiagRequest", should_stop: Callable[[], bool]
+    ) -> "dict[str, CardDiag]":
+        """Wait for DCGM's diagnostic. It is stopped at its deadline, on request, or if we raise."""
+        if should_stop():
+            raise DiagStoppedError("the run was stopped before DCGM's diagnostic began")
+        diag_id, deadline = os.urandom(8).hex(), time.monotonic() + request.seconds
+        future = self.submit("diag", "run_diag", diag_id, request)
+        try:
+            while not (future.done() or should_stop() or time.monotonic() > deadline):
+                wait([future], 0.1)
+        finally:
+            late = time.monotonic() > deadline
+            if not future.done():
+                self.submit("stop_diag", "stop_diag", diag_id)
+                wait([future], DIAG_STOP_SECONDS)
+        if not future.done():
+            raise DiagStoppedError("DCGM's diagnostic did not stop when asked, and may still run")
+        results: dict[str, CardDiag] | None = future.result()
+        if results is None:
+            when = f"at its deadline of {request.seconds:g} s" if late else "before its end"
+            raise DiagStoppedError(f"DCGM's diagnostic was stopped {when}")
+        return results
 
     def require(self) -> None:
         """Be connected, or raise the reason."""

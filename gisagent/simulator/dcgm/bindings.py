@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gisagent.simulator.dcgm.diag import diag_reply
 from gisagent.simulator.dcgm.engine import BUILT_IN_GROUPS, EmbeddedEngine, HostEngine, Tables
 from gisagent.simulator.dcgm.statistics import Watch, usage
 from gisagent.simulator.dcgm.structs import DCGMError, Struct, structs_module
@@ -20,6 +21,8 @@ from gisagent.util.errors import UnavailableError
 _CALL_TIMEOUT_SECONDS = 60
 _MAX_FIELD_GROUPS = 64
 _POWER_CAP_BIT = 0x4
+_NVML_INDEX = 52
+_HEARTBEAT_FLAG, _NO_GROUP = 0x20, 0x7FFFFFFA
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class SimulatedBindings:
                 "DCGM's simulated bindings found no libdcgm of their own major version"
             )
         agent = Agent(self.simulation)
-        return agent, structs_module(agent)
+        return agent, structs_module(agent, EmbeddedEngine(self.simulation).version)
 
     def refusal(self, address: str) -> str | None:
         host, port = host_and_port(address)
@@ -77,6 +80,9 @@ class Agent:
 
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
+        version = EmbeddedEngine(simulation).version
+        if tuple(map(int, version.split("."))) >= (4, 4, 2):
+            self.dcgmDiagSendHeartbeat = _Handle.wait_for_engine
 
     def dcgmInit(self) -> None:
         """There is no library to set up."""
@@ -121,6 +127,7 @@ class Agent:
         if card is None:
             return [reply(number, None, errors.BAD_PARAMETER) for number in numbers]
         values = card_values(self._simulation, card)
+        values[_NVML_INDEX] = list(handle.engine.cards()).index(gpu_id)
         watched = handle.watches[gpu_id].fields if gpu_id in handle.watches else ()
         return [
             reply(number, values.get(number))
@@ -241,6 +248,39 @@ class Agent:
     def dcgmJobRemove(self, handle: _Handle, job_id: str) -> None:
         with handle.tables() as tables:
             _require(tables.jobs.pop(job_id[:63], None), errors.NO_SUCH_JOB)
+
+    def dcgmActionValidate_v2(self, handle: _Handle, request: Struct) -> Struct:
+        simulation, run_id = self._simulation, os.urandom(8).hex()
+        for fault in simulation.faults("dcgm_diag_error"):
+            raise DCGMError(fault.details.get("code") or errors.NO_MODULE)
+        listed = request.gpuList if hasattr(request, "gpuList") else request.entityIds
+        # As in DCGM, the IDs are looked up in the default engine, whichever one was asked.
+        host = HostEngine(simulation)
+        cards = (host if host.running else EmbeddedEngine(simulation)).cards()
+        if listed and getattr(request, "groupId", _NO_GROUP) == _NO_GROUP:
+            cards = {int(n): cards[int(n)] for n in listed.split(",")}
+        _require(len({card.name for card in cards.values()}) == 1, errors.MIXED_MODELS)
+        slow = simulation.faults("dcgm_diag_slow")
+        ends = time.monotonic() + (slow[-1].details.get("seconds") or 3_600 if slow else 0)
+        with handle.tables() as tables:
+            _require(tables.diag is None, errors.DIAG_RUNNING)
+            owner = handle.id if request.flags & _HEARTBEAT_FLAG else None
+            uuids = [card.uuid for card in cards.values()]
+            tables.diag = {"id": run_id, "owner": owner, "uuids": uuids, "ends": ends}
+        while True:
+            with handle.tables() as tables:
+                ours = tables.diag is not None and tables.diag["id"] == run_id
+                if time.monotonic() >= ends:
+                    tables.diag = None if ours else tables.diag
+                    return diag_reply(simulation, handle.engine.version, cards, request.validate)
+            _require(ours, errors.NVVS_KILLED)
+            time.sleep(0.05)
+
+    def dcgmStopDiagnostic(self, handle: _Handle) -> int:
+        """It ends anyone's diagnostic."""
+        with handle.tables() as tables:
+            tables.diag = None
+        return 0
 
     def _xids(self, handle: _Handle, group: ctypes.c_void_p) -> dict[str, int]:
         cards = handle.engine.cards()

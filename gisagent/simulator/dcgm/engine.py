@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,8 @@ class Tables:
     groups: dict[str, Any] = field(default_factory=dict)
     field_groups: dict[str, Any] = field(default_factory=dict)
     jobs: dict[str, Any] = field(default_factory=dict)
+    # The diagnostic that runs: its "id", its "owner", its cards' "uuids", and when it "ends".
+    diag: dict[str, Any] | None = None
 
     def add_group(self, name: str, gpu_ids: Sequence[int], owner: str | None) -> int:
         self.groups[str(self.next_group)] = {"name": name, "gpus": list(gpu_ids), "owner": owner}
@@ -37,6 +40,8 @@ class Tables:
     def disconnect(self, connection: str) -> None:
         """Remove a client and its groups. Its jobs stay, as in DCGM."""
         del self.connections[connection]
+        if self.diag and self.diag["owner"] == connection:
+            self.diag = None
         for table in (self.groups, self.field_groups):
             for key in [key for key, row in table.items() if row["owner"] == connection]:
                 del table[key]
@@ -112,6 +117,11 @@ class HostEngine(EmbeddedEngine):
         with self.tables() as tables:
             return list(tables.jobs)
 
+    def diagnosed(self) -> list[str]:
+        """The UUIDs of the cards that a diagnostic is testing now."""
+        with self.tables() as tables:
+            return list(tables.diag["uuids"]) if tables.diag else []
+
     def add_group(self, name: str, gpu_ids: Sequence[int]) -> int:
         """Add a group that outlives its creator, as dcgmi does."""
         with self.tables() as tables:
@@ -124,4 +134,6 @@ class HostEngine(EmbeddedEngine):
         for connection, pid in list(tables.connections.items()):
             if not is_running(pid):
                 tables.disconnect(connection)
+        if tables.diag and time.monotonic() > tables.diag["ends"]:
+            tables.diag = None
         return tables

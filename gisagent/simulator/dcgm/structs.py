@@ -26,11 +26,14 @@ def _check_return(code: int) -> None:
         raise DCGMError(code)
 
 
-def structs_module(agent: Any) -> SimpleNamespace:
+def structs_module(agent: Any, version: str) -> SimpleNamespace:
     return SimpleNamespace(
         DCGMError=DCGMError,
         c_dcgmConnectV2Params_v2=Struct,
         c_dcgmGroupEntityPair_t=Struct,
+        c_dcgmRunDiag_t=lambda: (
+            Struct(gpuList="") if version.startswith("3.") else Struct(entityIds="", groupId=0)
+        ),
         c_dcgmVersionInfo_v2=_VersionInfo,
         dcgmVersionInfo_version2=ctypes.sizeof(_VersionInfo) | 2 << 24,
         _dcgmCheckReturn=_check_return,

@@ -69,6 +69,20 @@ class Connection:
         with self._translated():
             return getattr(self._agent, f"dcgm{function}")(self._handle, *arguments)
 
+    def call_library(self, function: str, *arguments: object) -> None:
+        """`call`, for a function of the library that the bindings do not wrap."""
+        with self._translated():
+            pointer = self._structs._dcgmGetFunctionPointer(f"dcgm{function}")
+            self._structs._dcgmCheckReturn(pointer(self._handle, *arguments))
+
+    def offers(self, function: str) -> bool:
+        return hasattr(self._agent, f"dcgm{function}")
+
+    def struct(self, name: str) -> Any:
+        """A new struct of the bindings, filled with zeros."""
+        with self._translated():
+            return getattr(self._structs, name)()
+
     def close(self) -> None:
         with contextlib.suppress(DcgmError):
             self.call("StopEmbedded" if self.address == EMBEDDED else "Disconnect")
@@ -152,12 +166,10 @@ class Connection:
         return self._agent.dcgmConnect_v2(self.address.removeprefix("unix://"), parameters)
 
     def _engine_version(self) -> str:
-        # The bindings have no wrapper for this call, which works across major versions.
+        # This call works across major versions.
         reply = self._structs.c_dcgmVersionInfo_v2()
         reply.version = self._structs.dcgmVersionInfo_version2
-        with self._translated():
-            function = self._structs._dcgmGetFunctionPointer("dcgmHostengineVersionInfo")
-            self._structs._dcgmCheckReturn(function(self._handle, ctypes.pointer(reply)))
+        self.call_library("HostengineVersionInfo", ctypes.pointer(reply))
         return _version(reply)
 
     def _latest(self, gpu_id: int, field_ids: Sequence[int], flags: int) -> list[Any]:

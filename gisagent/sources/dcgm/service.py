@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from gisagent.model.health import DcgmCheck
 from gisagent.model.sighting import SourceStatus, Survey
@@ -14,6 +16,9 @@ from gisagent.sources.dcgm.health import NodeWatch
 from gisagent.sources.dcgm.install import Installation
 from gisagent.sources.dcgm.job import CardStatistics, Job, remove_job
 from gisagent.util.errors import UnavailableError
+
+if TYPE_CHECKING:
+    from gisagent.sources.dcgm.diag import CardDiag, DiagRequest
 
 _PROFILING_IDS = range(1001, 1100)
 
@@ -31,6 +36,9 @@ class DcgmService:
         self._profiling: dict[str, str | None] = {}
         self._jobs: dict[str, Job] = {}
         self._health: NodeWatch | None = None
+        # By the diagnostic's ID. A stop may overtake its start.
+        self._stops: dict[str, threading.Event] = {}
+        self._diagnosing = threading.Lock()
 
     def survey(self, address: str) -> Survey:
         """Connect if necessary, and re-read the engine's cards and IDs."""
@@ -89,10 +97,27 @@ class DcgmService:
         self._end(job_id)
         return remove_job(self._connected(), job_id)
 
+    def run_diag(self, diag_id: str, request: "DiagRequest") -> "dict[str, CardDiag] | None":
+        from gisagent.sources.dcgm.diag import run_diag
+
+        stop = self._stops.setdefault(diag_id, threading.Event())
+        with self._diagnosing, self._own_connection() as connection:
+            results = run_diag(self._installation, connection, request, stop)
+        if connection.address != EMBEDDED:
+            connection.close()
+        return results
+
+    def stop_diag(self, diag_id: str) -> None:
+        self._stops.setdefault(diag_id, threading.Event()).set()
+
     def close(self) -> None:
-        """Remove our jobs, which would outlive us. Skip stopping an embedded engine (1 s)."""
+        """End our jobs and diagnostic, which would outlive us. Leave an embedded engine (1 s)."""
+        for stop in list(self._stops.values()):
+            stop.set()
         for job_id in list(self._jobs):
             self._end(job_id)
+        with self._diagnosing:
+            pass  # The diagnostic has ended.
 
     @contextlib.contextmanager
     def _own_connection(self) -> Iterator[Connection]:
