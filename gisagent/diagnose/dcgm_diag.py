@@ -17,6 +17,9 @@ from gisagent.util.text import printable
 
 # By level, for one run. Each is several times what DCGM usually takes.
 DEADLINE_SECONDS = {1: 180, 2: 1_800, 3: 5_400, 4: 18_000}
+# Graphics processes, debug variables and persistence mode. DCGM's checks raise them as warnings,
+# but DCGM 4 fails a card for any finding, and so would reject a sound workstation.
+_ONLY_WARN = {25, 28, 29}
 
 _DOCTOR = "Run `gisagent doctor`, and see what it says about DCGM."
 _INSTALL = "Install DCGM's whole package, restart its engine, and check `dcgmi modules -l`."
@@ -116,16 +119,18 @@ class _Run:
         basis = f"DCGM's diagnostic at level {self.level}, on its GPU {gpu_id}"
         if outcome.result == "pass":
             return CheckResult(name, "pass", basis=basis)
+        codes = [code for code, _ in outcome.errors]
+        result = "warning" if codes and _ONLY_WARN.issuperset(codes) else outcome.result
         check = CheckResult(
             name,
-            outcome.result,
+            result,
             basis=basis,
             message=said or " ".join(outcome.notes) or "DCGM gives no reason",
             next_step=f"Read the details in `dcgmi diag -r {self.level} -i {gpu_id} -v`.",
-            action="inspect" if outcome.result == "fail" else "none",
+            action="inspect" if result == "fail" else "none",
         )
         # DCGM's diagnostic and its health check share their error codes.
-        rules = [BY_INCIDENT[code] for code, _ in outcome.errors if code in BY_INCIDENT]
+        rules = [BY_INCIDENT[code] for code in codes if code in BY_INCIDENT]
         if rule := min(rules, key=lambda rule: rule.severity != "failure", default=None):
             return replace(check, next_step=rule.next_step, action=rule.action)
         return check

@@ -1,6 +1,8 @@
 """DCGM's own diagnostic: on which cards it runs, what its results become, and how it stops."""
 
+import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -98,6 +100,12 @@ def test_a_failure_a_warning_and_a_skip_reach_the_right_card(three_cards, open_n
     assert second["dcgm_pcie"].action == "none"
     assert third["dcgm_pcie"].action == "inspect"
     assert f"-i {cards[2].dcgm_id} " in third["dcgm_pcie"].next_step
+
+
+def test_persistence_mode_alone_does_not_fail_a_card(three_cards, open_node):
+    cards = three_cards(faults=[{"kind": "dcgm_diag", "code": 29}]).cards
+    row = run(open_node(), cards[:1])[0]["dcgm_software"]
+    assert (row.result, row.action) == ("warning", "none")
 
 
 @VERSIONS
@@ -302,7 +310,14 @@ def endless(real, short_tmp, monkeypatch, open_node):
     (rows,) = run(node, node.map()[-1:], 2, lambda: seen.extend(running()) or bool(seen))
     if "module" in why_not_run(rows):
         pytest.skip("this DCGM has no diagnostic module")
-    return SimpleNamespace(engine=engine, node=node, running=running, arguments=seen, rows=rows)
+    return SimpleNamespace(
+        engine=engine,
+        node=node,
+        running=running,
+        pid=lambda: int(pid_file.read_text().split()[0]),
+        arguments=seen,
+        rows=rows,
+    )
 
 
 @pytest.mark.dcgm
@@ -335,6 +350,18 @@ def test_real_dcgm_keeps_anothers_diagnostic_and_ends_it_when_they_are_killed(en
     assert endless.running() == theirs
     other.kill()
     eventually(lambda: not endless.running(), 20)
+
+
+@pytest.mark.dcgm
+def test_a_real_engine_that_dies_in_the_run_gives_no_pass(endless):
+    def kill_engine():
+        if pid := endless.running() and endless.pid():
+            endless.engine.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return False
+
+    assert "was lost" in why_not_run(*run(endless.node, endless.node.map()[:1], 1, kill_engine))
 
 
 @pytest.mark.dcgm
