@@ -1,8 +1,10 @@
 #!/bin/sh
 # Stress every GPU of a partition, and compare the cards with one another.
 #
-#   burn-in.sh PARTITION [MINUTES [FOLDER [OPTIONS OF run-stress...]]]
+#   burn-in.sh [--diag LEVEL] [--drained] PARTITION [MINUTES [FOLDER [OPTIONS OF gisagent...]]]
 #
+# It runs `gisagent run-stress`, or with --diag `gisagent diag`, where MINUTES is the load of level 4.
+# --drained also tests the drained nodes that have no job left. Slurm lets only root do that.
 # Each node gets an exclusive job of its own, so a busy or broken node holds up no other. FOLDER
 # must be shared by the nodes. Give sbatch further options through its SBATCH_* variables.
 # Exits 0 if every node passed, 1 if a GPU failed or is an outlier (see GISAGENT_OUTLIER_PERCENT),
@@ -10,9 +12,18 @@
 
 set -u
 usage() {
-    echo "usage: $0 PARTITION [MINUTES [FOLDER [OPTIONS OF run-stress...]]]" >&2
+    echo "usage: $0 [--diag LEVEL] [--drained] PARTITION [MINUTES [FOLDER [OPTIONS...]]]" >&2
     exit 2
 }
+level='' drained=''
+while :; do
+    case ${1-} in
+    --diag) case ${2-} in [1-4]) level=$2 && shift 2 ;; *) usage ;; esac ;;
+    --drained) drained=yes && shift ;;
+    -*) usage ;;
+    *) break ;;
+    esac
+done
 [ $# -ge 1 ] || usage
 partition=$1 minutes=${2:-30} id=burn-in-$(date +%Y%m%d-%H%M%S)
 folder=${3:-$id}
@@ -31,34 +42,49 @@ if [ -z "$nodes" ]; then
     exit 2
 fi
 mkdir -p -- "$folder" && folder=$(cd -- "$folder" && pwd) || exit 2
+case $level in
+'') set -- run-stress --id "$id" --duration "${minutes}m" --output "$folder" "$@" ;;
+4) set -- diag --id "$id" --duration "${minutes}m" --output "$folder" --level 4 "$@" ;;
+*) set -- diag --id "$id" --level "$level" --output "$folder" "$@" ;;
+esac
 results=$(mktemp) || exit 3
 trap 'rm -f "$results"' EXIT
 trap 'scancel --user="$(id -u)" --name="$id"; exit 3' INT TERM HUP
 
-burn_in() {
+# sbatch and srun exit 1 themselves, also for a job that was killed, so a failed GPU gets another code.
+# shellcheck disable=SC2016
+script='"${GISAGENT:-gisagent}" "$@"; status=$?; exit $((status == 1 ? 101 : status))'
+
+in_a_job() {
     node=$1 count=$2
     shift 2
-    sbatch --wait --quiet --job-name="$id" --partition="$partition" --nodelist="$node" --nodes=1 \
-        --exclusive --gres="gpu:$count" --time=$((minutes + 15)) --no-requeue \
-        --output="$folder/%N.log" /dev/stdin \
-        --id "$id" --duration "${minutes}m" --output "$folder" "$@" <<'JOB'
-#!/bin/sh
-"${GISAGENT:-gisagent}" run-stress "$@"
-status=$?
-# sbatch itself exits 1, also for a job that was killed, so a failed GPU gets another code.
-exit $((status == 1 ? 101 : status))
-JOB
+    printf '#!/bin/sh\n%s\n' "$script" |
+        sbatch --wait --quiet --job-name="$id" --partition="$partition" --nodelist="$node" \
+            --nodes=1 --exclusive --gres="gpu:$count" --time=$((minutes + 15)) --no-requeue \
+            --output="$folder/%N.log" /dev/stdin "$@"
+}
+
+# Slurm gives a drained node to no job, but runs root's commands there without an allocation.
+without_a_job() {
+    node=$1
+    shift 2
+    srun --no-allocate --nodelist="$node" sh -c "$script" sh "$@" </dev/null >"$folder/$node.log" 2>&1
+}
+
+burn_in() {
+    "$@"
     case $? in
-    0) echo "$node passed" ;;
-    101) echo "$node FAILED" ;;
-    *) echo "$node untested: see $folder/$node.log" ;;
+    0) echo "$2 passed" ;;
+    101) echo "$2 FAILED" ;;
+    *) echo "$2 untested: see $folder/$2.log" ;;
     esac
 }
 
 while read -r node state count; do
-    case $state in
-    *\* | down* | drain* | fail* | inval* | unknown*) echo "$node untested: it is $state" ;;
-    *) burn_in "$node" "$count" "$@" & ;;
+    case $state:$drained in
+    drained:yes) burn_in without_a_job "$node" "$count" "$@" & ;;
+    *\*:* | down* | drain* | fail* | inval* | unknown*) echo "$node untested: it is $state" ;;
+    *) burn_in in_a_job "$node" "$count" "$@" & ;;
     esac
 done >>"$results" <<NODES
 $nodes

@@ -23,6 +23,7 @@ COMMANDS = {
     "report": "report:command",
     "run-stress": "run_stress:command",
     "bench": "bench:command",
+    "diag": "diag:command",
     "history": "history:command",
     "serve": "serve:command",
     "pause": "pause:pause",
@@ -31,7 +32,7 @@ COMMANDS = {
     "doctor": "doctor:command",
     "capture": "capture:command",
 }
-_READ_THE_DRIVER_AT_ONCE = ("list", "resolve", "run-stress", "bench")
+_READ_THE_DRIVER_AT_ONCE = ("list", "resolve", "run-stress", "bench", "diag")
 
 
 def main() -> None:

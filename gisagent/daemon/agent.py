@@ -150,7 +150,7 @@ class Agent:
         if op == "stress_progress":
             return None
         self.history.add_results(op, gpus, self.state.map)
-        if op == "stress_result":
+        if op in published.VERDICTS:
             self.health.add_verdicts(self.state.map, published.checked(op, gpus))
         return {"in_history": True}
 

@@ -59,7 +59,7 @@ class DaemonHealth:
                     result.get("seconds", 0),
                     result.get("memory_tested_bytes", 0),
                     held="target_utilization_ratio" in result or "target_power_watts" in result,
-                    units=tuple(result.get("units", ())),
+                    seconds_by_test=result.get("seconds_by_test", {}),
                     pulsed=result.get("pulsed", False),
                 )
                 self.monitor.add_verdict(

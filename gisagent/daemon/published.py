@@ -21,7 +21,7 @@ from gisagent.util.threads import SerialExecutor
 RESULTS = ("pass", "fail", "inconclusive")
 PROGRESS_SECONDS = 15
 CLOSE_SECONDS = 5
-MAX_ITEMS = 32
+MAX_ITEMS = 64
 MAX_GPUS_KEPT = 512
 MAX_FILE_BYTES = 4 * 2**20
 
@@ -48,24 +48,38 @@ def _are_rates(value: object) -> bool:
     )
 
 
+def _are_results(value: object) -> bool:
+    return isinstance(value, dict) and _are_words(list(value)) and _are_words(list(value.values()))
+
+
 _LOAD = {"dtype": _is_word, "flops_per_second": _is_number, "wrong_results": _is_number}
 _RATES = ("flops_per_second", "flops_per_joule", "bytes_per_second")
+_VERDICT: Mapping[str, Callable[[object], bool]] = {
+    **_LOAD,
+    "result": lambda value: value in RESULTS,
+    "reasons": _are_words,
+    "seconds": _is_number,
+    "memory_tested_bytes": _is_number,
+    "target_utilization_ratio": _is_number,
+    "target_power_watts": _is_number,
+    "seconds_by_test": _are_rates,
+    "pulsed": lambda value: isinstance(value, bool),
+}
 OPERATIONS: dict[str, Mapping[str, Callable[[object], bool]]] = {
     "stress_progress": {**_LOAD, "progress_ratio": _is_number},
-    "stress_result": {
-        **_LOAD,
-        "result": lambda value: value in RESULTS,
-        "reasons": _are_words,
-        "seconds": _is_number,
-        "memory_tested_bytes": _is_number,
-        "target_utilization_ratio": _is_number,
-        "target_power_watts": _is_number,
-        "units": _are_words,
-        "pulsed": lambda value: isinstance(value, bool),
-    },
+    "stress_result": _VERDICT,
     "bench_result": dict.fromkeys(_RATES, _are_rates),
+    "diag_result": {
+        **_VERDICT,
+        "level": lambda value: value in (1, 2, 3, 4),
+        "action": _is_word,
+        "checks": _are_results,
+        "power_limit_watts": _is_number,
+        "speeds": _are_rates,
+    },
 }
-_KEPT = ("stress_result", "bench_result")
+VERDICTS = ("stress_result", "diag_result")
+_KEPT = (*VERDICTS, "bench_result")
 
 
 def checked(op: str, gpus: object) -> Entries:
@@ -76,7 +90,7 @@ def checked(op: str, gpus: object) -> Entries:
     for uuid, given in gpus.items():
         checks = {**OPERATIONS[op], "time": _is_number}
         entry = entries[uuid] = {key: given[key] for key in checks if given.get(key) is not None}
-        for key in (*entry, *(["result"] if op == "stress_result" else [])):
+        for key in (*entry, *(["result"] if op in VERDICTS else [])):
             if not checks[key](entry.get(key)):
                 raise UsageError(f"{op}: the {key} of {quoted(uuid)} is not valid.")
     return entries
@@ -111,19 +125,25 @@ class Published:
         if os.path.exists(path):
             try:
                 saved = json.loads(read_bytes(path, "file", MAX_FILE_BYTES))
-                self._tables |= {op: checked(op, saved[op]) for op in _KEPT}
-            except (ValueError, KeyError, TypeError, RecursionError):
+                self._tables |= {op: checked(op, saved.get(op, {})) for op in _KEPT}
+            except (ValueError, AttributeError, TypeError, RecursionError):
                 log("warning", f"{printable(str(path))} is unreadable: its verdicts are left out.")
 
     def accept(self, op: str, gpus: object, known: Container[str]) -> None:
         entries = checked(op, gpus)
         if unknown := [uuid for uuid in entries if uuid not in known]:
             raise UsageError(f"the daemon knows no GPU {quoted(unknown[0])}.")
-        now = time.time()
+        now, earlier = time.time(), self._tables[op]
+        # A look at level 1 takes back nothing that a test under load has found.
+        entries = {
+            uuid: entry
+            for uuid, entry in entries.items()
+            if entry.get("level") != 1 or earlier.get(uuid, {}).get("level", 1) == 1
+        }
         table = {uuid: entry for uuid, entry in self._tables[op].items() if uuid not in entries}
         table |= {uuid: {**entry, "time": now} for uuid, entry in entries.items()}
         self._tables[op] = dict(list(table.items())[-MAX_GPUS_KEPT:])
-        if op == "stress_result":
+        if op in VERDICTS:
             running = self._tables["stress_progress"].items()
             self._tables["stress_progress"] = {u: e for u, e in running if u not in entries}
         # A save that still waits for the disk will write this result too.

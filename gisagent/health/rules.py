@@ -40,12 +40,12 @@ FOUND_BY_DCGM = "DCGM's health check: "
 _FABRIC_STARTING, _FABRIC_COMPLETED = (1, 2), 3
 # The values of NVML's recovery action.
 _RESETS, _REBOOTS = (1, 4, 6), (2, 7)
-_GIGATRANSFERS = {1: 2.5, 2: 5, 3: 8, 4: 16, 5: 32, 6: 64}
+GIGATRANSFERS = {1: 2.5, 2: 5, 3: 8, 4: 16, 5: 32, 6: 64}
 _RESET = "Drain the node and reset the GPU (nvidia-smi -r) or reboot."
 _REBOOT = "Drain the node and reboot it."
 REPLACE = "Replace the card. `gisagent history --bundle FILE` gathers the evidence."
 _LINKS = "Check the links with nvidia-smi nvlink -s and -e, the bridge, and the fabric manager."
-_SLOT = "Reseat the card and its riser, and check the slot's settings in the firmware."
+SLOT = "Reseat the card and its riser, and check the slot's settings in the firmware."
 _COOLING = "Check the fans, the airflow and the inlet temperature."
 
 
@@ -279,7 +279,7 @@ def _replay_storm(card: Evidence) -> object:
     count = card.growth["pcie_replays"]
     # PCIe allows one wrong bit in 10^12. DCGM's limit is the same.
     lanes, generation = (card.values[f"pcie_link_max_{name}"] for name in ("width", "generation"))
-    allowed = lanes * _GIGATRANSFERS[int(generation)] * 60e9 / 1e12
+    allowed = lanes * GIGATRANSFERS[int(generation)] * 60e9 / 1e12
     return count > allowed and f"its PCIe link had {count:,.0f} replays in a minute"
 
 
@@ -371,8 +371,8 @@ RULES = (
          dcgm=(13, 70, 71)),
     Rule("nvlink_bit_errors", "warning", "inspect", _LINKS, _nvlink_bit_errors, dcgm=(119, 121)),
     Rule("pcie_narrow", "warning", "inspect",
-         f"{_SLOT} If the slot is that narrow, set expect_pcie_width.", _narrow_link),
-    Rule("pcie_replays", "warning", "inspect", _SLOT, _replay_storm, STORM_SECONDS, dcgm=(3,)),
+         f"{SLOT} If the slot is that narrow, set expect_pcie_width.", _narrow_link),
+    Rule("pcie_replays", "warning", "inspect", SLOT, _replay_storm, STORM_SECONDS, dcgm=(3,)),
 
     Rule("hardware_slowdown", "failure", "inspect", "Check the cooling and the power supply.",
          _slowdown(HARDWARE_SLOWDOWN,
@@ -383,8 +383,8 @@ RULES = (
          "Read DCGM's own advice in dcgmi health -c.", _other_incident),
 
     Rule("expect_nvlinks", "failure", "inspect", _LINKS, _expected_nvlinks),
-    Rule("expect_pcie_width", "failure", "inspect", _SLOT, _expected_lanes),
-    Rule("expect_pcie_generation", "failure", "inspect", _SLOT, _expected_generation),
+    Rule("expect_pcie_width", "failure", "inspect", SLOT, _expected_lanes),
+    Rule("expect_pcie_generation", "failure", "inspect", SLOT, _expected_generation),
     Rule("expect_power_limit", "failure", "inspect",
          "Set the limit with nvidia-smi -pl, and check the power cables.", _expected_power),
     Rule("expect_vbios", "failure", "inspect",

@@ -8,6 +8,7 @@ from gisagent import __version__
 from gisagent.model.report import Range, Report
 from gisagent.records.ownership import own_total
 from gisagent.reports.blocks import Block, Remarks, Table, Tone
+from gisagent.reports.check_blocks import check_summary
 from gisagent.reports.gpu_blocks import gpu_facts, gpu_tables, watts
 from gisagent.reports.groups import GroupTable
 from gisagent.reports.job_blocks import (
@@ -88,7 +89,8 @@ def _job(report: Report) -> Iterator[str]:
     }
     yield _facts(tiles.items(), "tiles")
     yield f"<section>{_facts(facts(report), 'facts wide')}</section>"
-    yield _sections([*verdict_blocks(report), *result_tables(report), *run_blocks(report)])
+    checks = check_summary(report, full=True) if report.job.kind == "diag" else ()
+    yield _sections([*verdict_blocks(report), *checks, *result_tables(report), *run_blocks(report)])
     yield _sections([*phase_blocks(report), *findings(report)])
     yield plots(report)
     yield _sections(overview(report))

@@ -39,6 +39,7 @@ _GPU = (
     *(f"bench.{n}_bytes_per_second.value" for n in ("memory", "host_to_device", "device_to_host")),
     *("energy_seconds", "estimated", "unseen_seconds"),
     *("serial", "vbios", "driver_version"),
+    *("stress.builtin_dtype", "stress.builtin_flops_per_second", "level", "action"),
 )
 # Where a cell would start like a formula, also for a spreadsheet that splits at ";" or a tab.
 _FORMULA = re.compile(r'(^|[;\t])(?=[\s"]*[-=+@])')

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from gisagent.model.report import Range, Report
 from gisagent.records.ownership import own_total
 from gisagent.reports.blocks import Block, Remarks, Table
+from gisagent.reports.check_blocks import check_summary
 from gisagent.reports.gpu_blocks import gpu_facts, gpu_tables
 from gisagent.reports.groups import GroupTable
 from gisagent.reports.job_blocks import facts, findings, labelled_gpus, overview, own_energy, title
@@ -65,6 +66,8 @@ def job_text(report: Report, *, details: bool = True) -> str:
     blocks = [*verdict_blocks(report), *result_tables(report), *run_blocks(report)]
     blocks += [*phase_blocks(report), *findings(report)]
     blocks += overview(report) if details or report.job.kind == "job" else ()
+    if report.job.kind == "diag":  # Short, and with each card's action last.
+        blocks, details = [*verdict_blocks(report), *check_summary(report, full=False)], False
     parts = [[*head, *_facts(verdict + facts(report), "")], *map(_block, blocks)]
     if details and len(report.gpus) <= MAX_DETAILED_GPUS:
         for label, gpu in labelled_gpus(report)[: len(report.gpus) - len(report.unused_gpus)]:

@@ -22,6 +22,15 @@ def scaled(value: float | None, unit: str, base: int = 1000) -> str:
     return f"{value:.{places}f} {prefix}{unit}"
 
 
+def quantity(value: float | None, unit: str | None) -> str:
+    """A figure of a check. A count has no unit."""
+    if value is None or unit in ("B/s", "FLOP/s", "Hz"):
+        return scaled(value, unit or "")
+    if unit in ("W", "s", "FLOP/clock"):
+        return f"{value:,.0f} {unit}"
+    return f"Gen{value:.0f}" if unit == "generation" else f"{value:,.0f}"
+
+
 def size(value: float | None) -> str:
     return scaled(value, "B", 1024)
 

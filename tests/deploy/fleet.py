@@ -91,6 +91,7 @@ class Fleet:
         server.simulation.inject("worker_fault", server.uuids[7], fault="flip")
         failing = server.start("run-stress", "--nvml", "7", "--duration", "1s")
         assert (failing.wait(200), passing.wait(200)) == (1, 0)
+        assert server.start("diag", "--nvml", "7", "--level", "1").wait(200) == 1
         server.start("run-stress", "--nvml", "4", "--duration", "1h")
 
     def _run_jobs(self):

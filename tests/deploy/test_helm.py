@@ -202,9 +202,12 @@ def test_the_daemons_command_runs_with_every_option(short_tmp):
         assert daemon.scrape().value("interval_seconds") == 5
 
 
-def test_the_stress_job_publishes_its_verdict_to_its_nodes_daemon(short_tmp, monkeypatch):
+@pytest.mark.parametrize(("level", "metric"), [(0, "stress"), (1, "diag"), (4, "diag")])
+def test_the_stress_job_publishes_its_verdict_to_its_nodes_daemon(
+    short_tmp, monkeypatch, level, metric
+):
     monkeypatch.delenv("GISAGENT_NODE_NAME")
-    found = rendered(f"{STRESS},stress.duration=1s")
+    found = rendered(f"{STRESS},stress.duration=1s,stress.diagLevel={level}")
     (daemons, daemon), (jobs, job) = pod(found["DaemonSet"]), pod(found["Job"])
     assert jobs["volumes"][0]["hostPath"]["path"] == daemons["volumes"][0]["hostPath"]["path"]
     assert job["resources"] == {"limits": {"nvidia.com/gpu": 3}}
@@ -219,7 +222,7 @@ def test_the_stress_job_publishes_its_verdict_to_its_nodes_daemon(short_tmp, mon
         done = gisagent(*job["args"], "--simulate", "--state-dir", short_tmp / "job", env=env)
         assert done.returncode == 0, done.stderr
         scrape = running.scrape()
-    assert [sample.value for sample in scrape.all("stress_result", result="pass")] == [1, 1, 1]
+    assert [sample.value for sample in scrape.all(f"{metric}_result", result="pass")] == [1, 1, 1]
     assert scrape.labels("node_info")["host"] == "gpu1"
 
 

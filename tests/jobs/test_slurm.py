@@ -314,6 +314,20 @@ def test_burn_in_judges_each_node_and_never_passes_an_untested_one(cluster, work
     assert (work / "out/report.html").stat().st_size
 
 
+def test_burn_in_runs_diag_on_a_drained_node_too_and_merges_the_results(cluster, work):
+    cluster.run("scontrol", "update", "NodeName=node2", "State=DRAIN", "Reason=test", uid=0)
+    words = ("--diag", "2", "--drained", "gpu", "1", "out", "--duration", "1s")
+    done = cluster.run(DEPLOY / "burn-in.sh", *words, cwd=work, uid=0)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "node1 passed\nnode2 passed" in done.stdout
+    (report,) = json.loads(
+        cluster.run("gisagent", "report", "out", "--json", cwd=work, uid=0).stdout
+    )["jobs"]
+    assert (report["job"]["kind"], report["hosts"]) == ("diag", list(NODES))
+    assert {gpu["action"] for gpu in report["gpus"]} == {"none"}
+    assert cluster.node_states() == ["idle", "drained"]
+
+
 @pytest.mark.parametrize(("teraflops", "status"), [(590, 0), (450, 1)])
 def test_burn_in_fails_on_a_node_that_passes_alone_and_lags_the_rest(
     cluster, work, teraflops, status

@@ -19,10 +19,11 @@ NEVER = "none yet"
 def build() -> Dashboard:
     return page(
         "stress",
-        "Stress runs, their verdicts, and benchmarks against cards of the same model.",
+        "Stress runs, diagnoses, and benchmarks against cards of the same model.",
         [nodes()],
         {
             "": [*_headline(), *_verdicts()],
+            "Diagnoses": _diagnoses(),
             "Runs": _runs(),
             "Benchmarks": _benchmarks(),
         },
@@ -78,6 +79,23 @@ def _verdicts() -> list[Panel]:
               [NODE, GPU, Label("Reason", "reason"), UUID],
               rows=_placed(_each("stress_reason", "reason"), "place"), size=(8, 10), sort="Node",
               empty="None"),
+    ]  # fmt: skip
+
+
+def _diagnoses() -> list[Panel]:
+    verdict = coded(NODES, "diag_result", "result", list(style.VERDICTS))
+    troubled = NODES("diag_check", 'result=~"fail|warning"')
+    return [
+        table("Last diagnoses", "The worst first, with what to do.",
+              [Value("Verdict", verdict, style.codes(style.VERDICTS)), NODE, GPU, MODEL,
+               Label("Action", "action"), Value("Level", _each("diag_level"), style.COUNT),
+               Value("Ended", f"{_each('diag_finished_timestamp_seconds')} * 1000", style.AGO),
+               UUID],
+              rows=_placed(_each("diag_action", "action")), size=(16, 8), sort="-Verdict"),
+        table("Checks that did not pass", "The diagnosis's own report has the figures.",
+              [NODE, GPU, Label("Check", "check"), Label("Result", "result"), UUID],
+              rows=_placed(f"max by ({CARD}, check, result) ({troubled})", "place"), size=(8, 8),
+              sort="Node", empty="None"),
     ]  # fmt: skip
 
 

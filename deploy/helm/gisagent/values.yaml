@@ -81,6 +81,9 @@ stress:
   # How many GPUs each node has. The Job waits until that many are free.
   gpus: 0
   resource: nvidia.com/gpu
+  # 1 to 4 runs `gisagent diag` at that level, and 0 `gisagent run-stress`.
+  diagLevel: 0
+  # Of run-stress, or of the load at level 4.
   duration: 5m
   extraArgs: []
   # If empty: the daemon's repository, and its tag with -torch. The daemon's own image works too,

@@ -1,4 +1,4 @@
-"""What run-stress, bench and gis share: their options, and how a run ends."""
+"""What run-stress, bench, diag and gis share: their options, and how a run ends."""
 
 from pathlib import Path
 from typing import Annotated
@@ -37,6 +37,11 @@ JobId = Annotated[
 Size = Annotated[
     str | None, text_option("--size", "N", "Have torch multiply N x N matrices (default: fitted).")
 ]
+_PULSE = (
+    "Swing all cards together between idle and full load. "
+    "Warning: this can trip a weak power supply, and switch the node off."
+)
+Pulse = Annotated[bool, typer.Option("--pulse", help=_PULSE)]
 Fp16 = Annotated[bool, typer.Option("--fp16", help="The same as --dtype fp16.")]
 
 

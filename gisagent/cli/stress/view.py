@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -39,47 +40,60 @@ class Lines:
                 self._write(printable(line.rstrip(", ")))
 
 
-@contextlib.contextmanager
-def open_view(interval: float) -> Iterator[Callable[[Progress], None]]:
+def has_terminal() -> bool:
     streams = (sys.stdout, sys.stderr)
-    if not all(s and s.isatty() for s in streams) or os.environ.get("TERM") == "dumb":
-        yield Lines(max(interval, SHORTEST_LINE_SECONDS), _to_stderr).add
-        return
+    return all(s and s.isatty() for s in streams) and os.environ.get("TERM") != "dumb"
 
+
+@contextlib.contextmanager
+def live(draw: Callable[[], "RenderableType"]) -> Iterator[None]:
+    """It draws in a thread of its own, so a stopped terminal cannot stall the guards."""
     from rich.console import Console
     from rich.live import Live
 
-    # Live draws in a thread of its own, so a stopped terminal cannot stall the guards.
-    latest: list[Progress] = []
-    live = Live(
-        console=Console(stderr=True),
-        get_renderable=lambda: table(latest[0]) if latest else "",
-        redirect_stdout=False,
-        transient=True,
+    display = Live(
+        console=Console(stderr=True), get_renderable=draw, redirect_stdout=False, transient=True
     )
-
-    def show(progress: Progress) -> None:
-        latest[:] = [progress]
-
-    live.start()
+    display.start()
     try:
-        yield show
+        yield
     finally:
         with contextlib.suppress(OSError):  # The terminal may have hung up.
-            live.stop()
+            display.stop()
 
 
-def table(progress: Progress) -> "RenderableType":
-    from rich.console import Group
+@contextlib.contextmanager
+def open_view(interval: float) -> Iterator[Callable[[Progress], None]]:
+    if not has_terminal():
+        yield Lines(max(interval, SHORTEST_LINE_SECONDS), _to_stderr).add
+        return
+    latest: deque[Progress] = deque(maxlen=1)
+    with live(lambda: table(latest[0]) if latest else ""):
+        yield latest.append
+
+
+def progress_line(time: str, ratio: float | None, note: str = "") -> "RenderableType":
     from rich.progress_bar import ProgressBar
     from rich.table import Table
     from rich.text import Text
 
-    heading = Table.grid(padding=(0, 2))
-    bar = ProgressBar(total=1, completed=progress.ratio or 0, width=30, pulse=not progress.duration)
-    simulated = "simulated; " if progress.snapshot.map.simulated else ""
-    heading.add_row(Text(_clock(progress)), bar, Text(f"{simulated}Ctrl-C ends the run", "dim"))
+    line = Table.grid(padding=(0, 2))
+    bar = ProgressBar(total=1, completed=ratio or 0, width=30, pulse=ratio is None)
+    line.add_row(Text(time), bar, Text(f"{note and note + '; '}Ctrl-C ends the run", "dim"))
+    return line
 
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def table(progress: Progress) -> "RenderableType":
+    from rich.console import Group
+    from rich.table import Table
+    from rich.text import Text
+
+    note = "simulated" if progress.snapshot.map.simulated else ""
+    heading = progress_line(_clock(progress), progress.ratio, note)
     grid = Table(box=None, pad_edge=False, collapse_padding=True)
     for title in ("torch", "smi", "name", "state", *_cells(progress.cards[0], {})):
         words = title in ("name", "state")
@@ -120,7 +134,7 @@ def _cells(card: CardProgress, values: Mapping[str, float]) -> dict[str, str]:
 def _clock(progress: Progress) -> str:
     seconds = min(progress.seconds or 0, progress.duration or float("inf"))
     times = (seconds, progress.duration) if progress.duration else (seconds,)
-    return "/".join(str(timedelta(seconds=round(time))) for time in times)
+    return "/".join(map(clock, times))
 
 
 def _to_stderr(line: str) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from gisagent.daemon.metrics import agent, jobs, node, stress
+from gisagent.daemon.metrics import agent, diag, jobs, node, stress
 from gisagent.daemon.metrics.exposition import Metric
 from gisagent.daemon.metrics.inputs import ScrapeInputs
 from gisagent.daemon.state import NodeState
@@ -19,6 +19,7 @@ COLLECTORS: dict[str, Callable[[ScrapeInputs], Iterator[Metric]]] = {
     "Jobs": jobs.collect_jobs,
     "Processes": jobs.collect_processes,
     "Stress runs and benchmarks": stress.collect_stress,
+    "Diagnoses": diag.collect_diag,
     "The agent": agent.collect_agent,
 }
 

@@ -74,7 +74,8 @@ class CardHistory:
         }
 
     def add(self, event: Event) -> None:
-        if event.kind in RESULT_KINDS:
+        # A diagnosis that measured nothing may run every minute, so it is counted like a flood.
+        if event.kind in RESULT_KINDS and (event.figures or event.kind != "diag"):
             if all(event.key != earlier.key for earlier in self.events):
                 self.events.append(event)
             return

@@ -11,7 +11,7 @@ from gisagent.model.health import Problem
 from gisagent.model.xid import XidKind
 
 MAX_MESSAGE_LENGTH = 500
-RESULT_KINDS = ("stress", "bench")
+RESULT_KINDS = ("stress", "bench", "diag")
 # A process's name has up to 15 characters, which may be commas.
 _PROCESS = re.compile(r"\bpid=[^,\s]*(?:, name=(?:.{0,15}(?=,|$)|[^,]*))?|\bname=[^,]*", re.DOTALL)
 # By the key of `Identity`: the event's code, and the word for it.
@@ -136,10 +136,11 @@ def identity_events(time: float, before: Identity, after: Identity) -> Iterator[
 def result_event(op: str, entry: Mapping[str, Any], host: str, gpu: Gpu) -> Event:
     """A stress run's or a benchmark's result, from the entry that is published for it."""
     kind, result = op.removesuffix("_result"), entry.get("result") or "measured"
-    figures = dict(_stress_figures(entry) if kind == "stress" else _bench_figures(entry))
+    figures = dict(_FIGURES[kind](entry))
     reasons = f" ({', '.join(entry['reasons'])})" if entry.get("reasons") else ""
     where = f" on the slice {gpu.uuid}" if gpu.parent_uuid else ""
     shown = ", ".join(filter(None, (_figure_text(*figure) for figure in figures.items())))
+    where += f" at level {entry['level']}" if entry.get("level") else ""
     message = f"{result}{reasons}{where}{': ' if shown else ''}{shown}"[:MAX_MESSAGE_LENGTH]
     severity = "failure" if result == "fail" else None
     return Event(entry["time"], host, kind, result, message, severity=severity, figures=figures)
@@ -158,7 +159,18 @@ def _bench_figures(entry: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
         yield from ((f"{what}_{unit}", rate) for what, rate in rates.items() if rate is not None)
 
 
+def _diag_figures(entry: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    if speeds := entry.get("speeds"):
+        alike = {key: entry.get(key) for key in ("level", "power_limit_watts")}
+        yield from ((key, value) for key, value in (alike | speeds).items() if value is not None)
+
+
+_FIGURES = {"stress": _stress_figures, "bench": _bench_figures, "diag": _diag_figures}
+
+
 def _figure_text(name: str, value: float) -> str | None:
+    if name in ("level", "power_limit_watts"):
+        return None
     if name == "seconds":
         return f"{value:.0f} s of load"
     if name == "wrong_results":

@@ -46,8 +46,15 @@ spec:
           image: {{ $stress.image | default (printf "%s-torch" (include "gisagent.image" $)) | quote }}
           imagePullPolicy: {{ $.Values.image.pullPolicy }}
           args:
+            {{- if $stress.diagLevel }}
+            - diag
+            - {{ printf "--level=%v" $stress.diagLevel | quote }}
+            {{- else }}
             - run-stress
+            {{- end }}
+            {{- if has (int $stress.diagLevel) (list 0 4) }}
             - {{ printf "--duration=%v" $stress.duration | quote }}
+            {{- end }}
             {{- range $stress.extraArgs }}
             - {{ . | quote }}
             {{- end }}

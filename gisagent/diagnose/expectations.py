@@ -1,0 +1,84 @@
+"""What a sound card should reach, worked out from what its driver reports."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from gisagent.health.rules import GIGATRANSFERS
+from gisagent.model.connection import Connection
+from gisagent.util.words import scaled
+
+# Of the expectation: less than the first is a shortfall, and less than the second a gross one.
+SHORTFALL, GROSS = 0.85, 0.5
+# The compute capability of the cards on which the shares below were measured: the H100 and H200.
+CALIBRATED = "9.0"
+MEMORY_SHARE, UNCALIBRATED_MEMORY_SHARE, PCIE_SHARE = 0.87, 0.8, 0.8
+# Others' figures for eight H200s, as shares of the raw rate: a copy, and a ring all-reduce.
+NVLINK_SHARE, ALL_REDUCE_SHARE = 0.82, 0.76
+# The builtin engine folds every result, which leaves the fp32 pipe this share of the time.
+FP32_SHARE = 0.6
+# Of the highest clock. At their limit, 70 W cards such as the T4 and L4 hold only the second.
+CLOCK_SHARE, SMALL_CARDS_CLOCK_SHARE = 0.7, 0.4
+# Power grows faster than the clock, so a lower limit costs less than its share.
+CLOCK_EXPONENT = 0.6
+AT_THE_LIMIT = 0.9
+_HALF_THE_FP32_LANES = ("6.0", "7.0", "7.2", "7.5", "8.0")
+
+Readings = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Expectation:
+    value: float
+    basis: str
+    calibrated: bool = False
+
+    def judge(self, measured: float) -> Literal["pass", "warning", "fail"]:
+        if measured >= SHORTFALL * self.value:
+            return "pass"
+        return "fail" if self.calibrated or measured < GROSS * self.value else "warning"
+
+
+def memory(card: Readings, capability: str | None) -> Expectation:
+    """This and the others raise KeyError for a reading that the card does not give."""
+    width, hertz = card["memory_bus_width_bytes"], card["max_memory_clock_hertz"]
+    share = MEMORY_SHARE if capability == CALIBRATED else UNCALIBRATED_MEMORY_SHARE
+    basis = f"{share:.0%} of {8 * width:.0f} bits x {hertz / 1e6:.0f} MHz x 2"
+    return Expectation(share * width * hertz * 2, basis, capability == CALIBRATED)
+
+
+def pcie_wire_rate(generation: int, lanes: int) -> float:
+    coding = 0.8 if generation < 3 else 128 / 130
+    return GIGATRANSFERS[generation] * 1e9 * lanes * coding / 8
+
+
+def host_link(generation: int, lanes: int, capability: str | None) -> Expectation:
+    wire = pcie_wire_rate(generation, lanes)
+    basis = f"{PCIE_SHARE:.0%} of Gen{generation} x{lanes}, {scaled(wire, 'B/s')}"
+    return Expectation(PCIE_SHARE * wire, basis, capability == CALIBRATED)
+
+
+def nvlink(card: Readings, connection: Connection, share: float = NVLINK_SHARE) -> Expectation:
+    speed = card["nvlink_speed_bytes_per_second"]
+    basis = f"{share:.0%} of {connection} x {scaled(speed, 'B/s')}"
+    return Expectation(share * connection.nvlinks * speed, basis)
+
+
+def fp32_per_sm_clock(capability: str) -> Expectation:
+    """Unlike fp64 and the tensor cores, fp32 is the same in all cards of one capability."""
+    lanes = 64 if capability in _HALF_THE_FP32_LANES else 128
+    return Expectation(FP32_SHARE * lanes * 2, f"{FP32_SHARE:.0%} of {lanes} fp32 lanes x 2")
+
+
+def clock(card: Readings, capability: str | None, load_watts: float | None) -> Expectation:
+    highest, limit = card["max_sm_clock_hertz"], card.get("power_limit_watts")
+    default = card.get("default_power_limit_watts", limit)
+    # The PCIe cards of the same chip have half the power, and hold far less.
+    calibrated = capability == CALIBRATED and (default or 0) >= 700
+    below_limit = limit and load_watts and load_watts < AT_THE_LIMIT * limit
+    share = CLOCK_SHARE if calibrated or below_limit else SMALL_CARDS_CLOCK_SHARE
+    basis = f"of its highest, {highest / 1e6:.0f} MHz"
+    if limit and default and limit < default:
+        share *= (limit / default) ** CLOCK_EXPONENT
+        basis += f", at a limit of {limit:.0f} W and not {default:.0f} W"
+    return Expectation(share * highest, f"{share:.0%} {basis}", calibrated and limit == default)

@@ -1,0 +1,67 @@
+"""What the checks of `diag` may know of one card."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gisagent.health.evidence import NO_EXPECTATIONS, Expectations
+from gisagent.health.history.events import Event
+from gisagent.model.health import Problem
+from gisagent.model.report import GpuReport
+from gisagent.model.report_results import BenchResult, Reason, StressResult
+
+
+class Skip(Exception):
+    """The check cannot be made. The argument says why."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    # With the results and the verdict that a stress run and a benchmark would give.
+    gpu: GpuReport
+    # From before the load.
+    readings: Mapping[str, float] = field(default_factory=dict)
+    # Before and during the run; None if the card's health could not be read.
+    problems: Sequence[Problem] | None = ()
+    # None if cards were selected: then the others do not matter.
+    node_problems: Sequence[Problem] | None = ()
+    # Before the load and, from level 3, after it.
+    cold: BenchResult | None = None
+    hot: BenchResult | None = None
+    # All the cards of the run, this one too, and their names by UUID.
+    cards: Sequence[GpuReport] = ()
+    labels: Mapping[str | None, str] = field(default_factory=dict)
+    history: Sequence[Event] = ()
+    expected: Expectations = NO_EXPECTATIONS
+    # Why there was no all-reduce, if there was none.
+    without_all_reduce: str = ""
+
+    @property
+    def stress(self) -> StressResult:
+        if not self.gpu.stress or not self.gpu.stress.load_seconds:
+            raise Skip("the load did not run")
+        return self.gpu.stress
+
+    @property
+    def bench(self) -> BenchResult:
+        if self.gpu.bench is None:
+            raise Skip("its speeds were not measured")
+        return self.gpu.bench
+
+    @property
+    def fellows(self) -> list[GpuReport]:
+        return [c for c in self.cards if c.name == self.gpu.name and c.uuid != self.gpu.uuid]
+
+    def reasons(self, *codes: str) -> list[Reason]:
+        """Those of its reasons and warnings that have one of these codes."""
+        verdict = self.gpu.verdict
+        return [
+            r for r in (verdict.reasons + verdict.warnings if verdict else ()) if r.code in codes
+        ]
+
+    def require_alone(self) -> None:
+        if self.gpu.shared or self.reasons("shared"):
+            raise Skip("another process used the card")
+
+    def require_whole_card(self) -> None:
+        if self.gpu.parent_uuid:
+            raise Skip("it is a MIG slice")
