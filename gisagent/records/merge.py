@@ -183,7 +183,7 @@ def _merged(records: Sequence[Report], runs: tuple[Run, ...]) -> Report:
     job = alone.job if alone else replace(_job([r.job for r in records]), seconds=_seconds(records))
     return summarise(
         Report(
-            job=replace(job, name=_name_of_runs(runs)) if runs else job,
+            job=replace(job, name=name_of_runs([run.job for run in runs])) if runs else job,
             simulated=records[0].simulated,
             run_ids=tuple(run_id for record in records for run_id in record.run_ids),
             hosts=tuple(hosts),
@@ -200,12 +200,12 @@ def _merged(records: Sequence[Report], runs: tuple[Run, ...]) -> Report:
     )
 
 
-def _name_of_runs(runs: Sequence[Run]) -> str | None:
+def name_of_runs(runs: Sequence[JobInfo]) -> str | None:
     """No one run's name stands for the others. Slurm's name for the whole job does."""
-    whole = [run for run in runs if is_whole_job(run.job)]
-    outer = [run for run in runs if not run.job.part_of]
+    whole = [run for run in runs if is_whole_job(run)]
+    outer = [run for run in runs if not run.part_of]
     for some_runs in (whole, outer, runs):
-        if names := list(dict.fromkeys(run.job.name for run in some_runs if run.job.name)):
+        if names := list(dict.fromkeys(run.name for run in some_runs if run.name)):
             return some(names, 3)
     return None
 

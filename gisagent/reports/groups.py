@@ -10,7 +10,7 @@ from typing import TypeVar
 from gisagent.model.job_info import JobInfo, array_task, shown_id
 from gisagent.model.report import GpuReport, Report, Usage
 from gisagent.records.figures import known_max
-from gisagent.records.merge import MergedJob
+from gisagent.records.merge import MergedJob, name_of_runs
 from gisagent.records.ownership import own_gpus
 from gisagent.records.usage import usage_of
 from gisagent.util.errors import UsageError
@@ -45,7 +45,7 @@ _NO_FAILURES = ("0", "none", "running")
 class Group(Usage):
     # None for the runs that have no such label, user and so on; and in the total.
     key: str | None
-    # Each of these three only as far as the group's runs agree.
+    # Each of these three only as far as the runs agree, but that one job has its runs' names.
     name: str | None
     labels: Mapping[str, str]
     part_of: str | None
@@ -182,12 +182,14 @@ def _group(key: str | None, members: Sequence[_Member]) -> Group:
     first = outer[0]
     starts = (run.start_timestamp_seconds for run in runs)
     outcomes = Counter(map(outcome, runs))
+    jobs = len({member.job_number for member in members})
+    name = first.name if all(run.name == first.name for run in outer) else None
     return Group(
         key=key,
-        name=first.name if all(run.name == first.name for run in outer) else None,
+        name=name_of_runs(runs) if jobs == 1 else name,
         labels={k: v for k, v in first.labels.items() if all(r.labels.get(k) == v for r in outer)},
         part_of=first.part_of if all(run.part_of == first.part_of for run in runs) else None,
-        jobs=len({member.job_number for member in members}),
+        jobs=jobs,
         runs=len(runs),
         start_timestamp_seconds=min(filter(None, starts), default=None),
         end_timestamp_seconds=known_max(run.end_timestamp_seconds for run in runs),

@@ -48,7 +48,7 @@ def as_html(
     body = [f'<p class="banner">{SIMULATED}</p>'] if simulated else []
     if table:
         name = name if reports else group_title(table)
-        rows = f"<section>{block_html(group_block(table))}</section>"
+        rows = f'<section class="groups">{block_html(group_block(table))}</section>'
         body.append(f"<article><h1>{text_html(group_title(table))}</h1>{rows}</article>")
     if len(reports) > 1:
         links = (f'<a href="#job{n}">{text_html(title(r))}</a>' for n, r in enumerate(reports))

@@ -68,9 +68,14 @@ def read_bytes(path: Path, what: str, max_bytes: int) -> bytes:
     try:
         # Without O_NONBLOCK, opening a FIFO that has no writer would hang.
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            if stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
+            status = os.fstat(file.fileno())
+            if stat.S_ISFIFO(status.st_mode):
                 os.set_blocking(file.fileno(), True)
-            data = file.read(max_bytes + 1) or b""
+            # A buffer of the whole limit costs more than reading a small file.
+            expected = min(status.st_size, max_bytes) + 1
+            data = file.read(expected) or b""
+            if len(data) == expected:
+                data += file.read(max_bytes + 1 - expected) or b""
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UsageError(f"cannot read the {what} {shown}: {cause}. Check the path.") from None

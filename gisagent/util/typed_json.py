@@ -12,7 +12,7 @@ MAX_NUMBER = 1e30
 MAX_SERIES_POINTS = 4_096
 
 T = TypeVar("T")
-_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789E}] \n\t", b"000000000e,,,,,")
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789+E}] \n\t", b"0000000000e,,,,,")
 
 # A long list of numbers, with NaN for null. It is decoded as an array, a quarter of a tuple's size.
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def decode_quickly(kind: type[T], text: str) -> T | None:
     data = text.encode()
     # msgspec checks no number's range, so look for one that is long or has an exponent.
     zeros = data.translate(_DIGITS_AS_ZEROS)
-    if b"0" * 30 in zeros or re.search(rb"e\+?0+,", zeros):
+    if b"0" * 30 in zeros or re.search(rb"e00*,", zeros):
         return None
     try:
         return msgspec.json.decode(data, type=kind, dec_hook=_points)
