@@ -23,6 +23,7 @@ from gisagent.records.store import RECORDER_FOLDER, RecordStore, record_path
 from gisagent.records.totals.claims import claims, lineage
 from gisagent.records.totals.phases import PhaseTotals
 from gisagent.records.totals.running import LATE_SECONDS
+from gisagent.util.process_mark import own_mark
 from gisagent.util.threads import finishes, in_background
 
 # A checkpoint is due after this long, and a round comes at least as often: a record is never
@@ -77,6 +78,7 @@ class Recorder:
             self._group = DcgmGroup(
                 node, gpus, plan.job, name=plan.dcgm_group_name, time_limit=limit, warn=self.trouble
             )
+        self._mark = own_mark()
         self._dcgm_was_late = False
         self._sweep: Future[None] | None = None
         # Absolute, because the job may change its working folder.
@@ -139,7 +141,7 @@ class Recorder:
 
     def report(self) -> Report:
         with self._totals_lock:
-            return self._final or self._recording.checkpoint()
+            return self._final or self._recording.checkpoint(self._mark)
 
     def note(self, text: str) -> None:
         self._recording.note(text)

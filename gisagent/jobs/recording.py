@@ -20,7 +20,6 @@ from gisagent.records.totals.gpu import GpuTotals
 from gisagent.records.totals.phases import PhaseTotals, Progress
 from gisagent.records.totals.running import MAX_POINTS
 from gisagent.sources.fields import FIELDS
-from gisagent.util.process_mark import own_mark
 
 # Shared by all of a record's GPUs, so that a node of 56 slices also stays under 1 MB.
 POINTS_PER_RECORD = 16 * MAX_POINTS
@@ -168,9 +167,9 @@ class Recording:
     def busy_seconds(self, uuid: str) -> float:
         return self._totals[uuid].busy_seconds
 
-    def checkpoint(self) -> Report:
+    def checkpoint(self, recorder_process: str | None) -> Report:
         """The report so far, of a job that goes on."""
-        return replace(self.report(running=True), recorder_process=own_mark())
+        return replace(self.report(running=True), recorder_process=recorder_process)
 
     def report(
         self,

@@ -4,6 +4,7 @@ All times are on one clock. Each function also says whether its result is exact.
 """
 
 import math
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +28,7 @@ def join_stretches(
 ) -> tuple[list[Stretch], bool]:
     """The hardware counter decides where it was read; the rest counts in proportion to time.
 
-    ``held``: when any recording ran. ``max_rate``: the most that the figure grows in a second.
+    ``held``: when any ran, in order. ``max_rate``: the most that the figure grows in a second.
     """
     joined, exact = _by_counter(parts, held, max_rate)
     counted = [(s.start_seconds, s.end_seconds) for s in joined]
@@ -74,7 +75,10 @@ def _by_counter(
             same_run = possible and b_last >= a_first
             exact &= same_run
         else:
-            spanned = contains(held, *between) and not contains(breaks, *between)
+            # A job of thousands of runs has as many spans, of which only the nearest can hold it.
+            near = bisect(held, (a.end_seconds + ROUNDING_SECONDS, math.inf))
+            spanned = contains(held[max(near - 1, 0) : near], *between)
+            spanned = spanned and not contains(breaks, *between)
             same_run = possible and step >= -1e-3 and spanned
         if same_run:
             last, end = max(a_last, b_last), max(a.end_seconds, b.end_seconds)

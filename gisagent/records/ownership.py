@@ -15,14 +15,13 @@ def is_scheduled(job: JobInfo) -> bool:
 
 
 def unused_gpus(job: JobInfo, gpus: Sequence[GpuReport]) -> tuple[str, ...]:
-    """A GPU whose processes are unknown is not among them. Nor is any, if the job used none."""
+    """A GPU whose processes are unknown is not among them. Nor is any, if it was seen on none."""
     if is_scheduled(job) or job.gpus_chosen or job.kind != "job":
         return ()
-    unused = [gpu for gpu in gpus if gpu.process_count == 0]
     if not any(gpu.process_count or gpu.processes for gpu in gpus):
-        # Its process may have been too brief to see. A neighbour's card is still not its own.
-        unused = [gpu for gpu in unused if gpu.shared]
-    return () if len(unused) == len(gpus) else tuple(gpu.uuid for gpu in unused if gpu.uuid)
+        # Its process may have been too brief to see, or be taken for a neighbour's.
+        return ()
+    return tuple(gpu.uuid for gpu in gpus if gpu.uuid and gpu.process_count == 0)
 
 
 def own_gpus(report: Report) -> Sequence[GpuReport]:

@@ -20,10 +20,8 @@ class _Run:
     step: str | None = None
     end: float = 0.0
 
-    def takes(self, record: Report) -> bool:
+    def fits(self, record: Report) -> bool:
         step = _numbered_step(record.job)
-        if _writer(record) in self.writers:
-            return False
         if step and self.step:
             return step == self.step
         # mpirun starts some ranks in a step and some in none. Nodes' clocks differ a little.
@@ -49,7 +47,9 @@ def split_into_runs(records: Sequence[Report]) -> list[Sequence[Report]]:
         whole = is_whole_job(job)
         alike = latest[job.restart if whole else _launch(job)]
         run = by_run_id.get(job.labels.get("continues", ""))
-        run = run or next((each for each in alike if whole or each.takes(record)), None)
+        writer = _writer(record)
+        lacking = (each for each in alike if whole or writer not in each.writers)
+        run = run or next((each for each in lacking if whole or each.fits(record)), None)
         if run is None or len(record.runs) > 1:
             runs.append(run := _Run())
             # A report that was merged from several runs cannot be taken apart again.

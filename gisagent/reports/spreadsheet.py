@@ -114,7 +114,7 @@ def _gpu_cells(reports: Sequence[Report], keys: Sequence[str]) -> Iterator[list[
 
 def _label_cells(labels: Mapping[str, str]) -> list[object]:
     own = user_labels(labels)
-    return [*map(labels.get, SLURM_LABELS), json.dumps(own, ensure_ascii=False) if own else None]
+    return [*map(labels.get, SLURM_LABELS), json.dumps(own) if own else None]
 
 
 def _at(gpu: GpuReport | None, path: Sequence[str]) -> object:

@@ -83,7 +83,7 @@ def phase_blocks(report: Report, most: int = MAX_ROWS) -> Iterator[Block]:
     runs = {run_id: str(n) for n, run in enumerate(report.runs, 1) for run_id in run.run_ids}
     several = len({runs.get(phase.run_id) for phase in phases}) > 1
     words = [
-        ("Phase", [phase.name for phase in phases]),
+        ("Phase", [phase.name or "unnamed" for phase in phases]),
         ("Run", [runs.get(phase.run_id, "") if several else "" for phase in phases]),
         ("Task", ["" if phase.task is None else str(phase.task) for phase in phases]),
     ]

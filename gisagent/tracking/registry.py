@@ -24,6 +24,7 @@ from gisagent.tracking.restart import Predecessor
 from gisagent.tracking.running_job import CONTINUES, RunningJob
 from gisagent.tracking.saved import FILE_NAME, saved_text
 from gisagent.tracking.view import JobRow
+from gisagent.util.process_mark import own_mark
 from gisagent.util.text import quoted
 
 # However fast jobs come and go, a scrape stays small.
@@ -42,6 +43,7 @@ class JobRegistry:
         self.groups = Groups(node, warn)
         self._node, self._settings = node, node.settings
         self._ended: OrderedDict[Owner, tuple[float, JobRow]] = OrderedDict()
+        self._mark = own_mark()
         self._boot = node.machine.boot_id() or ""
         self._predecessor = Predecessor(node, self.store, warn)
         self.store.apply_retention(node.settings)
@@ -127,7 +129,7 @@ class JobRegistry:
         now = time.monotonic()
         for job in self.running.values():
             if job.series.gpus and self._checkpoints.is_due(job, now):
-                self.store.keep(job.recording.checkpoint())
+                self.store.keep(job.recording.checkpoint(self._mark))
         if self._must_save and not self._restoring:
             self._must_save = False
             text = saved_text(self.running.values(), self._boot)
@@ -169,7 +171,7 @@ class JobRegistry:
             # For one job at a time, so that a long list never holds up the loop.
             with self.lock:
                 if not job.ended:
-                    records[job.recording.run_id,] = job.recording.checkpoint()
+                    records[job.recording.run_id,] = job.recording.checkpoint(self._mark)
         reports = job_reports(
             _our_part(each) for each in records.values() if uid in (None, each.job.uid)
         )

@@ -12,6 +12,7 @@ from gisagent.model.snapshot import GpuProcess
 from gisagent.records.files import STALE_SECONDS, read_records
 from gisagent.records.store import write_record
 from gisagent.reports.text import job_text, summary_line
+from gisagent.util.process_mark import own_mark
 from tests.records.scripted import (
     EPOCH,
     GIB,
@@ -162,8 +163,9 @@ def test_a_gpu_that_a_job_was_given_and_left_idle_is_its_own(given, step):
     assert next(f.next_step for f in job.findings if f.code == "idle").startswith(step)
 
 
-def test_a_job_that_was_seen_on_no_card_is_not_billed_for_its_neighbours():
-    assert workstation_job(own_card=None).unused_gpus == (card(0).uuid,)
+def test_a_job_that_was_seen_on_no_card_keeps_them_all_but_not_its_neighbours_energy():
+    job = workstation_job(own_card=None)
+    assert (job.unused_gpus, job.runs[0].energy_joules) == ((), 12_000)
 
 
 def test_the_summary_of_a_shared_card_gives_the_jobs_share_first():
@@ -176,7 +178,7 @@ def checkpoint(age):
     running, last = recording(), time.time() - EPOCH - age
     for moment in (last - 1, last):
         running.add(snapshot(moment, steady(moment)))
-    return running.checkpoint()
+    return running.checkpoint(own_mark())
 
 
 def reread(folder, report):
