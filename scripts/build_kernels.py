@@ -21,8 +21,15 @@ SOURCE = b'#include "units.cu"\n#include "memory.cu"\n'
 HALF_THE_REGISTERS = (53, 62)
 # In one step of each unit. fp16's 47 are shared between its two pipes.
 HOPPER_INSTRUCTIONS = {
-    "DFMA": 15, "FFMA": 150, "HFMA2 ": 20, "HFMA2.MMA": 20, "MUFU": 18,
-    "DMMA": 7, "HMMA": 37, "IMMA": 11, "QGMMA": 3,
+    "DFMA": 15,
+    "FFMA": 150,
+    "HFMA2 ": 20,
+    "HFMA2.MMA": 20,
+    "MUFU": 18,
+    "DMMA": 7,
+    "HMMA": 37,
+    "IMMA": 11,
+    "QGMMA": 3,
 }
 HEADING = "// Made from units.cu and memory.cu by scripts/build-kernels. Do not edit.\n"
 

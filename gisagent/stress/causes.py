@@ -15,7 +15,8 @@ _DRAIN = "Look for an XID in dmesg and run again; replace the card if it happens
 # The first that matches: (pattern, result, code, what happened, next step).
 # fmt: off
 _CAUSES: tuple[tuple[str, Result, str, str, str], ...] = (
-    (r"error (209|218|22[123]|30[0-4]|999) in cuModuleLoad", "inconclusive", "no_jit", "the driver cannot compile gisagent's kernels",
+    (r"error (209|218|22[123]|30[0-4]|999) in cuModuleLoad", "inconclusive", "no_jit",
+     "the driver cannot compile gisagent's kernels",
      "Install the driver's libnvidia-ptxjitcompiler, unset CUDA_DISABLE_PTX_JIT, and point "
      "CUDA_CACHE_PATH at a folder that you can write; or use --engine torch."),
     ("builtin engine needs", "inconclusive", "unsupported", "this load cannot run here",
@@ -95,7 +96,7 @@ def explain(message: Failed | Exited, started: bool) -> Verdict:
     detail = line.removeprefix("UnsupportedError: ").removeprefix("CudaError: ")[:300]
     if isinstance(message, Exited):
         how = f"the worker {_exit_words(message.status)}" + (f": {detail}" if detail else "")
-        step = "Look in dmesg for the OOM killer or an XID. If torch is the cause, use --engine builtin."
+        step = "Look in dmesg for the OOM killer or an XID. If it is torch, use --engine builtin."
         return ended("inconclusive", "worker_died", how, step)
     if message.stage == "late":
         step = "Put torch on a faster disk, or use --engine builtin."
