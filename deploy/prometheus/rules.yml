@@ -397,6 +397,20 @@ groups:
           runbook: docs/alerts.md#gisagentidleallocation
           runbook_url: docs/alerts.md#gisagentidleallocation
 
+      # A node may well wait for another that still works.
+      - alert: GisagentJobHung
+        expr: |
+          gisagent_job_hung == 1
+            unless on (job_id) gisagent_job_gpu_no_progress_seconds < 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Job {{ $labels.job_id }} keeps a GPU on {{ $labels.instance }} busy, and makes no
+            progress.
+          runbook: docs/alerts.md#gisagentjobhung
+          runbook_url: docs/alerts.md#gisagentjobhung
+
       # A run also fails for what is no problem of health, such as a slow card.
       # The reasons below raise stress_failed, and must not page again once that is cleared.
       - alert: GisagentStressFailed

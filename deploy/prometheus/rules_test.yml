@@ -701,6 +701,27 @@ tests:
               runbook_url: docs/alerts.md#gisagentidleallocation
       - {alertname: GisagentIdleAllocation, eval_time: 71m, exp_alerts: []}
 
+  - name: a hung job fires, but not while it waits for a node that works
+    interval: 1m
+    input_series:
+      - series: 'gisagent_job_hung{instance="n1", job_id="42"}'
+        values: 1x20 0x5
+      - series: 'gisagent_job_gpu_no_progress_seconds{instance="n1", job_id="42", uuid="GPU-a"}'
+        values: 60+60x20 0x5
+      - series: 'gisagent_job_gpu_no_progress_seconds{instance="n2", job_id="42", uuid="GPU-b"}'
+        values: 0x10 60+60x9 0x5
+    alert_rule_test:
+      - {alertname: GisagentJobHung, eval_time: 10m, exp_alerts: []}
+      - alertname: GisagentJobHung
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: n1, job_id: "42"}
+            exp_annotations:
+              summary: "Job 42 keeps a GPU on n1 busy, and makes no progress."
+              runbook: docs/alerts.md#gisagentjobhung
+              runbook_url: docs/alerts.md#gisagentjobhung
+      - {alertname: GisagentJobHung, eval_time: 22m, exp_alerts: []}
+
   - name: the verdict fail stands until a run passes
     interval: 1m
     input_series:

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 
 from gisagent.health.xids import describe_xid
 from gisagent.insight import marks
-from gisagent.model.job_info import JobInfo, array_task
-from gisagent.model.report import ERROR_COUNTS, GpuReport, Range, Report
+from gisagent.insight.use import Remark, of_its_use
+from gisagent.model.job_info import array_task
+from gisagent.model.report import ERROR_COUNTS, GpuReport, Report
 from gisagent.model.report_results import Reason
 from gisagent.records.counts import ENERGY, SAMPLES, SHARE, XIDS, unread_seconds
-from gisagent.records.figures import sampled_seconds
 from gisagent.records.labels import gpu_labels
-from gisagent.records.ownership import is_scheduled
 from gisagent.records.totals.running import LATE_SECONDS
-from gisagent.util.words import duration, percent, plural, scaled, size, some
+from gisagent.util.words import duration, percent, plural, scaled, some
 
 # A shorter job is mostly start-up, which says nothing of how it uses a GPU.
 MIN_SECONDS = 10
@@ -30,9 +29,6 @@ _ORDER = (
     "memory_full",
 )
 
-# A code, what is said of the GPU, and the next step.
-Remark = tuple[str, str, str]
-
 
 def findings(report: Report) -> tuple[Reason, ...]:
     by_code: defaultdict[str, list[Reason]] = defaultdict(list, {code: [] for code in _ORDER})
@@ -42,7 +38,7 @@ def findings(report: Report) -> tuple[Reason, ...]:
         if gpu.uuid not in unused:
             remarks += _of_the_figures(gpu)
             if job.kind == "job" and (gpu.seconds or 0) >= MIN_SECONDS:
-                remarks += _of_its_use(gpu, job)
+                remarks += of_its_use(gpu, report)
         for code, said, next_step in remarks:
             by_code[code].append(Reason(code, f"{label} {said}.", next_step, gpu.host, gpu.uuid))
     found = list(_of_the_job(report))
@@ -181,45 +177,4 @@ def _of_the_figures(gpu: GpuReport) -> Iterator[Remark]:
             "dcgm_disagrees",
             f"has other figures from DCGM ({'; '.join(gpu.dcgm.disagreements)})",
             "Go by gisagent's, the second of each pair: DCGM drops old samples without saying so.",
-        )
-
-
-def _of_its_use(gpu: GpuReport, job: JobInfo) -> Iterator[Remark]:
-    whole = "the job" if sampled_seconds(gpu) >= 0.9 * (job.seconds or 0) else "the time sampled"
-    busy = (gpu.utilization_ratio or Range()).avg
-    active = (gpu.sm_activity_ratio or Range()).avg
-    if gpu.idle_ratio is not None and gpu.idle_ratio >= 0.5:
-        # Without a scheduler there is nobody to ask.
-        fewer = "Ask for fewer GPUs, or check" if is_scheduled(job) else "Check"
-        yield (
-            "idle",
-            f"was allocated and idle for {percent(gpu.idle_ratio)} of {whole}",
-            f"{fewer} that the program uses this one."
-            if gpu.idle_ratio >= 0.9
-            else "Move set-up and other CPU work out of the GPU job.",
-        )
-    elif busy is not None and busy < 0.4:
-        yield (
-            "underused",
-            f"was busy for only {percent(busy)} of {whole}",
-            "It may be waiting for data: try more loader workers or larger batches.",
-        )
-    elif busy is not None and active is not None and busy >= 0.7 and active <= 0.55 * busy:
-        yield (
-            "sms_idle",
-            f"was busy for {percent(busy)} of {whole}, but only {percent(active)} of its SMs were",
-            "The kernels are too small to fill it: try larger batches or fused kernels.",
-        )
-    peak, installed = gpu.max_memory_used_bytes, gpu.memory_total_bytes
-    if peak and installed and peak >= 0.95 * installed:
-        yield (
-            "memory_full",
-            f"used {size(peak)} of its {size(installed)} of memory",
-            "A larger batch or model may not fit, unless the framework merely reserved it all.",
-        )
-    if (heat := gpu.slowed_ratio.get("thermal") or 0) >= 0.05:
-        yield (
-            "thermal_slowdown",
-            f"was slowed by heat for {percent(heat)} of {whole}",
-            "Have the node's cooling checked.",
         )

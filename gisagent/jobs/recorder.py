@@ -14,10 +14,12 @@ from gisagent.jobs.plan import Plan, slurm_time_limit
 from gisagent.jobs.recording import Judge, Recording
 from gisagent.jobs.selection import belongs_to_job
 from gisagent.model.gpu_map import Gpu
+from gisagent.model.host import HostSample
 from gisagent.model.report import DcgmFigures, Report
 from gisagent.model.snapshot import Snapshot
 from gisagent.node.node import Node
 from gisagent.node.nvml import CollectorFault
+from gisagent.owners.host_sampler import HostSampler
 from gisagent.owners.process import read_process
 from gisagent.records.store import RECORDER_FOLDER, RecordStore, record_path
 from gisagent.records.totals.claims import claims, lineage
@@ -70,6 +72,7 @@ class Recorder:
             with contextlib.suppress(OSError):
                 root = read_process(node.machine, plan.root_pid)
                 self._recording.lineage_pids = tuple(lineage(node.machine, root))
+        self._plan, self._host = plan, HostSampler(node.machine)
         self._group = None
         if settings.dcgm_group:
             from gisagent.jobs.dcgm.group import DcgmGroup
@@ -240,14 +243,24 @@ class Recorder:
         uuids = self._recording.uuids
         with self._round_lock:
             snapshot = self._node.snapshot(uuids, detail=uuids, everything=everything, wait=wait)
+            host = self._host_sample(at_once=everything)
             with self._totals_lock:
-                self._recording.add(snapshot)
+                self._recording.add(snapshot, host=host)
             self.latest = snapshot
             if isinstance(nvml := snapshot.map.sources.get("nvml"), CollectorFault):
                 self.trouble(f"readings are missing: {nvml.reason}")
             elif snapshot.errors.get(("nvml", "failure")):
                 self.trouble("readings are missing: the collector failed to read a GPU")
         return snapshot
+
+    def _host_sample(self, *, at_once: bool) -> HostSample | None:
+        plan = self._plan
+        if plan.job.kind != "job":
+            return None
+        # A task has a recorder of its own, and the job's cgroup holds the other tasks too.
+        whole = plan.slurm_job_id and plan.job.task is None
+        scope = self._recording.host_scope(plan.root_pid, "slurm" if whole else None)
+        return self._host.sample({self: scope}, at_once=at_once).get(self)
 
     def _publish(self, snapshot: Snapshot) -> None:
         if self._on_snapshot:

@@ -9,16 +9,21 @@ from gisagent.insight.explain import explain
 from gisagent.jobs.dcgm.comparison import with_dcgm
 from gisagent.model.field import Fields
 from gisagent.model.gpu_map import Gpu
+from gisagent.model.host import HostSample
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report import MAX_NOTES, DcgmFigures, Report
 from gisagent.model.snapshot import Snapshot
+from gisagent.owners.cgroup import OwnerKind
+from gisagent.owners.host_sampler import Scope
 from gisagent.records.ownership import unused_gpus
 from gisagent.records.shares import shares_of_one_job
 from gisagent.records.summary import summarise
-from gisagent.records.totals.claims import Identify
+from gisagent.records.totals.claims import Claim, Identify
 from gisagent.records.totals.gpu import GpuTotals
+from gisagent.records.totals.host import HostTotals
 from gisagent.records.totals.phases import PhaseTotals, Progress
-from gisagent.records.totals.running import MAX_POINTS
+from gisagent.records.totals.running import LATE_SECONDS, MAX_POINTS
+from gisagent.records.totals.work import WorkTotals
 from gisagent.sources.fields import FIELDS
 
 # Shared by all of a record's GPUs, so that a node of 56 slices also stays under 1 MB.
@@ -61,6 +66,10 @@ class Recording:
         self._phases: PhaseTotals | None = None
         self._notes: list[str] = []
         self._totals: dict[str, GpuTotals] = {}
+        self.host_totals = HostTotals(interval)
+        # By GPU: the job's PIDs on it when it last had any; None if the driver's are not ours.
+        self._drivers: dict[str, frozenset[int] | None] = {}
+        self._on_gpus: frozenset[int] = frozenset()
         self.add_gpus(gpus)
 
     @property
@@ -100,7 +109,17 @@ class Recording:
                     gpu, self._fields, self._interval, max(points, 2), granted=self._granted
                 )
 
-    def add(self, snapshot: Snapshot, shares: Mapping[str, float] | None = None) -> None:
+    def host_scope(self, root_pid: int | None, cgroup_of: OwnerKind | None) -> Scope:
+        """Where to look for the ``host`` sample of the next `add`."""
+        roots = self._on_gpus | ({root_pid} if root_pid else set())
+        return Scope(roots, cgroup_of, find_cuda=None in self._drivers.values())
+
+    def add(
+        self,
+        snapshot: Snapshot,
+        shares: Mapping[str, float] | None = None,
+        host: HostSample | None = None,
+    ) -> None:
         """``shares``: the job's part of each GPU's card, from a caller that records others too."""
         if self._start is None:
             # Later times are counted from here, so that a step of the clock does no harm.
@@ -119,10 +138,25 @@ class Recording:
         claims = self._identify(sorted(pids)) if self._identify else {}
         if shares is None:
             shares = shares_of_one_job(snapshot, self.uuids, claims)
+        self._note_drivers(snapshot, claims)
+        if host and host.monotonic <= self.ended + LATE_SECONDS:
+            self.host_totals.add(host, self._on_gpus)
         for key, totals in self._totals.items():
-            totals.add(snapshot, claims, shares.get(key, 0.0), self.ended)
+            readings = None
+            if self.job.kind == "job":
+                readings = self.host_totals.readings(snapshot.monotonic, self._drivers.get(key, ()))
+            totals.add(snapshot, claims, shares.get(key, 0.0), readings, self.ended)
         if self._phases:
             self._phases.add(self._progress())
+
+    def _note_drivers(self, snapshot: Snapshot, claims: Mapping[int, Claim]) -> None:
+        self._on_gpus = frozenset(pid for pid, claim in claims.items() if claim.ours)
+        for key in self._totals.keys() & snapshot.samples.keys():
+            listed = {p.pid for p in snapshot.samples[key].processes or () if p.compute}
+            if ours := self._on_gpus & listed:
+                self._drivers[key] = ours
+            elif listed - claims.keys():
+                self._drivers.setdefault(key, None)
 
     def divide_into(self, phases: PhaseTotals) -> None:
         """From now on, also total each of these phases."""
@@ -167,6 +201,9 @@ class Recording:
     def busy_seconds(self, uuid: str) -> float:
         return self._totals[uuid].busy_seconds
 
+    def work(self, uuid: str) -> WorkTotals:
+        return self._totals[uuid].work
+
     def checkpoint(self, recorder_process: str | None) -> Report:
         """The report so far, of a job that goes on."""
         return replace(self.report(running=True), recorder_process=recorder_process)
@@ -200,7 +237,8 @@ class Recording:
         )
         hosts, notes = (self._host,), tuple(self._notes)
         report = Report(job, self._simulated, (self.run_id,), hosts, gpus=gpus, notes=notes)
-        report = replace(report, lineage_pids=self.lineage_pids)
+        usage = self.host_totals.report(self._host, clock)
+        report = replace(report, lineage_pids=self.lineage_pids, host_usage=usage)
         if self._phases:
             own = self._totals.keys() - set(unused_gpus(job, gpus))
             phases = self._phases.report(own, self.run_id, job.task, clock)

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gisagent.model.explanation import Bottleneck, HostUsage, TimeBudget, Work
 from gisagent.model.gpu_map import Indices
 from gisagent.model.health import Action, Health
 from gisagent.model.job_info import JobInfo
 from gisagent.model.report_results import BenchResult, CheckResult, Reason, StressResult, Verdict
+from gisagent.model.series import Series
 from gisagent.model.sighting import GpuState
-from gisagent.util.typed_json import Points, encode
+from gisagent.util.typed_json import encode
 
 FORMAT_VERSION = 1
 MAX_NOTES = 20
@@ -125,14 +127,6 @@ class DcgmFigures(Figures):
 
 
 @dataclass(frozen=True)
-class Series:
-    """Readings over time, one value for each step from the GPU's start. NaN is a gap."""
-
-    step_seconds: float
-    values: Mapping[str, Points]
-
-
-@dataclass(frozen=True)
 class Placement:
     """A GPU's identity. The indices are those that the recorded process saw."""
 
@@ -186,6 +180,9 @@ class GpuReport(Figures, Placement):
     serial: str | None = None
     vbios: str | None = None
     driver_version: str | None = None
+    # Of a plain job.
+    work: Work | None = None
+    estimated_flops_per_second: float | None = None
     series: Series | None = field(default=None, compare=False, repr=False)
 
 
@@ -197,6 +194,7 @@ class Total(Figures):
     gpu_seconds: float = 0.0
     # Cards whose energy is unknown, and so is not in the sum.
     cards_without_energy: int = 0
+    estimated_flops_per_second: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,6 +220,7 @@ class Run(Usage):
 
     job: JobInfo
     run_ids: tuple[str, ...] = ()
+    bottleneck: Bottleneck | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -268,6 +267,10 @@ class Report:
     lineage_pids: tuple[int, ...] = ()
     # Of a checkpoint: the process that wrote it, as `util.process_mark` names it.
     recorder_process: str | None = None
+    # These three are a plain job's.
+    bottleneck: Bottleneck | None = None
+    time_budget: TimeBudget | None = None
+    host_usage: HostUsage | None = None
 
     def to_json(self, *, series: bool = False) -> dict[str, Any]:
         skipped = () if series else ("series",)

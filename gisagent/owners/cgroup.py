@@ -1,7 +1,11 @@
 """Parses ``/proc/PID/cgroup`` to find the Slurm job, pod or container of a process."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
+
+OwnerKind = Literal["slurm", "pod", "container", "named"]
 
 # Match only the folder directly under Slurm's. The job can choose the names of deeper ones.
 _SLURM_V1 = re.compile(r"/slurm(?:_[^/]+)?/uid_([0-9]{1,10})/job_([0-9]{1,10})(?=/|$)")
@@ -49,11 +53,28 @@ class Cgroup:
 NOWHERE = Cgroup()
 
 
-def parse_cgroup(text: str) -> Cgroup:
-    slurm, pod_uid, container = None, None, None
+def cgroup_lines(text: str) -> Iterator[tuple[str, str]]:
+    """Each hierarchy's controllers (none under v2), and the process's path in it."""
     for line in text.split("\n"):
         # The path may hold colons of its own.
         _, controller, path = [*line.rstrip().split(":", 2), "", ""][:3]
+        yield controller, path
+
+
+def owner_path(path: str, kind: OwnerKind) -> str | None:
+    """The start of ``path`` that is the cgroup of its whole Slurm job, pod or container."""
+    managed = _USER_MANAGED.split(path, maxsplit=1)[0]
+    if kind == "slurm":
+        return job.path if (job := _slurm(managed, "")) else None
+    found = _POD.search(managed) if kind == "pod" else None
+    if kind == "container":
+        found = _CONTAINER.search(path) or _LXC.match(path)
+    return found and path[: found.end()] + path[found.end() :].partition("/")[0]
+
+
+def parse_cgroup(text: str) -> Cgroup:
+    slurm, pod_uid, container = None, None, None
+    for controller, path in cgroup_lines(text):
         managed = _USER_MANAGED.split(path, maxsplit=1)[0]
         found = _slurm(managed, controller)
         # Under v1, only some controllers go down to the step.

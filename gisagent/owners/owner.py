@@ -1,9 +1,8 @@
 """The job, pod or container that a process belongs to."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-from gisagent.owners.cgroup import SlurmCgroup
+from gisagent.owners.cgroup import OwnerKind, SlurmCgroup
 from gisagent.owners.process import OUT_OF_RESOURCES
 from gisagent.sources.machine import Machine
 
@@ -12,7 +11,7 @@ from gisagent.sources.machine import Machine
 class Owner:
     """A job, pod or container. Job names can repeat, so user and context are part of the key."""
 
-    kind: Literal["slurm", "pod", "container", "named"]
+    kind: OwnerKind
     id: str
     uid: int | None = None
     # The ID of the Slurm job, pod or container in which it was named.

@@ -133,22 +133,32 @@ class GpuPids:
         return None
 
 
-def _read_stat(machine: Machine, pid: int) -> Process | None:
+def stat_fields(machine: Machine, pid: int) -> tuple[str, list[str]]:
+    """The name in ``/proc/PID/stat``, and the fields after it, from the state on."""
     # The name is in parentheses, and may itself contain parentheses, spaces and newlines.
     head, _, tail = _text(machine, pid, "stat").rpartition(")")
-    values = tail.split(maxsplit=20)
+    return head.partition("(")[2], tail.split(maxsplit=22)
+
+
+def _read_stat(machine: Machine, pid: int) -> Process | None:
+    name, values = stat_fields(machine, pid)
     try:
         # A zombie with other threads is a live process whose main thread has exited.
         if values[0] in "ZX" and int(values[17]) <= 1:
             return None
-        return Process(pid, int(values[19]), head.partition("(")[2], int(values[1]), int(values[3]))
+        return Process(pid, int(values[19]), name, int(values[1]), int(values[3]))
     except (IndexError, ValueError):
         return None
 
 
 def _text(machine: Machine, pid: int, name: str) -> str:
+    return read_file(machine, f"/proc/{pid}/{name}")
+
+
+def read_file(machine: Machine, path: str) -> str:
+    """A file of /proc or /sys. Empty if it is gone, or not ours to read."""
     try:
-        return machine.read(f"/proc/{pid}/{name}").decode(errors="backslashreplace")
+        return machine.read(path).decode(errors="backslashreplace")
     except OSError as error:
         # That is no sign that the process has ended.
         if error.errno in OUT_OF_RESOURCES:

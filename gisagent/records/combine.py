@@ -18,7 +18,6 @@ from gisagent.model.report import (
     Figures,
     GpuReport,
     ProcessReport,
-    Series,
     Stretch,
 )
 from gisagent.model.report_results import WORST_FIRST, Verdict
@@ -31,19 +30,20 @@ from gisagent.records.figures import (
     worst_health,
 )
 from gisagent.records.overlaps import Part, first_seconds, join_stretches, join_xids
+from gisagent.records.series import join_series
 from gisagent.records.spans import ROUNDING_SECONDS, Span, held, length, spans_of, union
 from gisagent.records.totals.processes import MAX_PROCESSES, longest_lived
 from gisagent.records.totals.running import (
     SLACK_SECONDS,
-    Timeline,
     join_touching,
     most_watts,
     weighted_mean,
 )
+from gisagent.records.work import flops_of, join_work
 
 
 def combine(recordings: Sequence[GpuReport], *, errors: bool = True) -> GpuReport:
-    """Without ``errors`` it is twice as fast: energy is then the only counter that is merged."""
+    """Without ``errors`` it is twice as fast: it then merges no counter but energy, and no work."""
     if len(recordings) == 1:
         return counts.with_marks(recordings[0])
     # Of two that start together the longer comes first, and so holds the other.
@@ -93,9 +93,11 @@ def combine(recordings: Sequence[GpuReport], *, errors: bool = True) -> GpuRepor
         serial=run.serial,
         vbios=run.vbios,
         driver_version=run.driver_version,
-        series=_series(gpus),
+        work=join_work(gpus, first.start_timestamp_seconds or 0) if errors else None,
+        series=join_series(gpus),
     )
-    return _with_share(_with_figures(gpu, gpus, errors), gpus, new)
+    gpu = _with_share(_with_figures(gpu, gpus, errors), gpus, new)
+    return replace(gpu, estimated_flops_per_second=flops_of(gpu)) if gpu.work else gpu
 
 
 def _with_figures(gpu: GpuReport, gpus: Sequence[GpuReport], errors: bool) -> GpuReport:
@@ -333,21 +335,3 @@ def _agreed(indices: Sequence[Indices]) -> Indices:
     """Tasks may number one card differently; then the job as a whole has no such number."""
     known = {name: {getattr(i, name) for i in indices} - {None} for name in vars(indices[0])}
     return Indices(**{name: values.pop() for name, values in known.items() if len(values) == 1})
-
-
-def _series(ordered: Sequence[GpuReport]) -> Series | None:
-    steps = [gpu.series.step_seconds for gpu in ordered if gpu.series]
-    if not steps or min(steps) < 1e-3:
-        return None
-    timeline = Timeline(max(steps))
-    origin = next((g.start_timestamp_seconds for g in ordered if g.start_timestamp_seconds), 0.0)
-    for gpu in ordered:
-        start = (gpu.start_timestamp_seconds or origin) - origin
-        lasted = max((gpu.end_timestamp_seconds or origin) - origin - start, 0)
-        step = gpu.series.step_seconds if gpu.series else 0.0
-        for name, values in gpu.series.values.items() if gpu.series else ():
-            for point, value in enumerate(values):
-                if not math.isnan(value):
-                    end = min((point + 1) * step, lasted)
-                    timeline.add(start + min(point * step, end), start + end, {name: value})
-    return timeline.series()

@@ -8,12 +8,14 @@ from dataclasses import dataclass, fields, replace
 from itertools import islice
 from typing import Any
 
+from gisagent.model.explanation import HostUsage
 from gisagent.model.job_info import OWN_LABELS, TORCHRUN, JobInfo, is_whole_job
 from gisagent.model.report import MAX_NOTES, GpuReport, Report, Run
 from gisagent.model.report_results import Reason, Verdict
 from gisagent.records.combine import combine
 from gisagent.records.figures import known_max
 from gisagent.records.files import UNREADABLE_NOTE
+from gisagent.records.hosts import join_host_usage
 from gisagent.records.parts import mark_parts
 from gisagent.records.runs import split_into_runs
 from gisagent.records.spans import Span, held, length, union
@@ -143,7 +145,7 @@ def _on_one_clock(records: Sequence[Report]) -> list[Report]:
 
 
 def _earlier(record: Report, seconds: float) -> Report:
-    def moved(value: JobInfo | GpuReport) -> dict[str, Any]:
+    def moved(value: JobInfo | GpuReport | HostUsage) -> dict[str, Any]:
         names = (row.name for row in fields(value) if row.name.endswith("_timestamp_seconds"))
         return {n: round(t - seconds, 3) for n in names if (t := getattr(value, n)) is not None}
 
@@ -152,7 +154,9 @@ def _earlier(record: Report, seconds: float) -> Report:
         for gpu in record.gpus
     )
     notes = (_CLOCK_STEPPED.format(some(record.hosts)), *record.notes)
-    return replace(record, job=replace(record.job, **moved(record.job)), gpus=gpus, notes=notes)
+    job, usage = replace(record.job, **moved(record.job)), record.host_usage
+    usage = usage and replace(usage, **moved(usage))
+    return replace(record, job=job, gpus=gpus, notes=notes, host_usage=usage)
 
 
 def _started(record: Report) -> tuple[float, tuple[str, ...]]:
@@ -196,6 +200,7 @@ def _merged(records: Sequence[Report], runs: tuple[Run, ...]) -> Report:
             runs=runs,
             phases=tuple(phase for record in records for phase in record.phases),
             lineage_pids=alone.lineage_pids if alone else (),
+            host_usage=join_host_usage(records),
         )
     )
 

@@ -17,6 +17,7 @@ from gisagent.records.figures import (
 )
 from gisagent.records.spans import held, length, overlapping, sums_over_time
 from gisagent.records.totals.running import around, weighted_mean
+from gisagent.records.work import total_flops
 
 # A job's tasks begin and end this far apart, which is no fall in its power.
 _STAGGER_SECONDS = 2.0
@@ -61,6 +62,7 @@ def total_of(gpus: Sequence[GpuReport]) -> Total:
         gpu_count=len(gpus),
         gpu_seconds=round(sum(gpu.seconds or 0.0 for gpu in gpus), 3),
         cards_without_energy=sum(card.energy_joules is None for card in cards),
+        estimated_flops_per_second=total_flops(gpus, length(spans)),
         **figures,
     )
 

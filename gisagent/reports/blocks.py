@@ -23,6 +23,7 @@ class Remark:
     tone: Tone
     message: str
     next_step: str = ""
+    evidence: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import TypeVar
 
+from gisagent.insight.explain import judged_runs
 from gisagent.model.job_info import JobInfo, array_task, shown_id
-from gisagent.model.report import GpuReport, Report, Usage
+from gisagent.model.report import GpuReport, Report, Run, Usage
 from gisagent.records.figures import known_max
 from gisagent.records.merge import MergedJob, name_of_runs
 from gisagent.records.ownership import own_gpus
@@ -30,6 +31,7 @@ SORT_COLUMNS = {
     "jobs": (),
     "runs": (),
     "exit_codes": ("exit", "exit_code"),
+    "bottleneck": (),
     "gpu_count": ("gpus",),
     "gpu_seconds": ("gpu_hours", "hours"),
     "idle_gpu_seconds": ("idle", "idle_gpu_hours", "idle_hours"),
@@ -55,6 +57,9 @@ class Group(Usage):
     end_timestamp_seconds: float | None
     # The number of runs by `outcome`.
     exit_codes: Mapping[str, int]
+    # The code of the most GPU time, and the number of runs by code in that order.
+    bottleneck: str | None
+    bottlenecks: Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,8 @@ class _Member:
     job_number: int
     run: Report
     gpus: Sequence[GpuReport]
+    # More than one only if its record was merged from several.
+    judged: Sequence[Run]
 
 
 def parse_grouping(text: str) -> str:
@@ -113,7 +120,9 @@ def outcome(job: JobInfo) -> str:
 
 def group_table(jobs: Sequence[MergedJob], by: str, sort: str | None = None) -> GroupTable:
     members = [
-        _Member(number, run, own_gpus(run)) for number, job in enumerate(jobs) for run in job.runs
+        _Member(number, run, own_gpus(run), judged_runs(run))
+        for number, job in enumerate(jobs)
+        for run in job.runs
     ]
     if by.startswith(LABEL):
         by = LABEL + _known_label(by.removeprefix(LABEL), members)
@@ -184,6 +193,7 @@ def _group(key: str | None, members: Sequence[_Member]) -> Group:
     outcomes = Counter(map(outcome, runs))
     jobs = len({member.job_number for member in members})
     name = first.name if all(run.name == first.name for run in outer) else None
+    bottlenecks = _bottlenecks([run for member in members for run in member.judged])
     return Group(
         key=key,
         name=name_of_runs(runs) if jobs == 1 else name,
@@ -194,8 +204,16 @@ def _group(key: str | None, members: Sequence[_Member]) -> Group:
         start_timestamp_seconds=min(filter(None, starts), default=None),
         end_timestamp_seconds=known_max(run.end_timestamp_seconds for run in runs),
         exit_codes={name: outcomes[name] for name in sorted(outcomes, key=natural)},
+        bottleneck=next(iter(bottlenecks), None),
+        bottlenecks=bottlenecks,
         **vars(usage_of([gpu for member in members for gpu in member.gpus])),
     )
+
+
+def _bottlenecks(runs: Sequence[Run]) -> dict[str, int]:
+    by_code = _by_key([run for run in runs if run.bottleneck], attrgetter("bottleneck.code"))
+    codes = sorted(by_code, key=lambda code: -sum(run.gpu_seconds for run in by_code[code]))
+    return {code: len(by_code[code]) for code in codes}
 
 
 def _sort(groups: list[Group], column: str) -> None:

@@ -11,6 +11,7 @@ from gisagent.records.labels import gpu_labels
 from gisagent.records.ownership import own_gpus, own_total, shares_a_card
 from gisagent.records.total import total_of
 from gisagent.reports.blocks import Block, Remark, Remarks, Table, Tone, without_empty_columns
+from gisagent.reports.explanation_blocks import flops_text, host_facts
 from gisagent.reports.gpu_blocks import celsius, joules, mark_facts, watts
 from gisagent.reports.usage_blocks import labels_text
 from gisagent.util.words import (
@@ -33,6 +34,7 @@ _KINDS = {"job": "Job", "stress": "Stress run", "bench": "Benchmark", "diag": "D
 _TONES: dict[str, Tone] = {
     **dict.fromkeys(("health", "program_fault", "no_readings", "missing_nodes"), "bad"),
     **dict.fromkeys(("energy_integrated", "shared", "unattributed", "dcgm_disagrees"), "plain"),
+    "oversized": "plain",
 }
 
 
@@ -85,6 +87,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
         "GPUs": f"{total.gpu_count:,}: {some(models, 3)}" if models else "none",
         "Not used": _unused(report),
         "Energy": spent if models else "",
+        "Arithmetic": flops_text(total.estimated_flops_per_second),
+        **host_facts(report.host_usage),
         "Health": report.total.health.state if models and not report.verdict else "",
         **mark_facts(total),
     }

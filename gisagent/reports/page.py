@@ -9,6 +9,7 @@ from gisagent.model.report import Range, Report
 from gisagent.records.ownership import own_total
 from gisagent.reports.blocks import Block, Remarks, Table, Tone
 from gisagent.reports.check_blocks import check_summary
+from gisagent.reports.explanation_blocks import bottleneck_block, budget_block, process_block
 from gisagent.reports.gpu_blocks import gpu_facts, gpu_tables, watts
 from gisagent.reports.groups import GroupTable
 from gisagent.reports.job_blocks import (
@@ -29,6 +30,7 @@ from gisagent.reports.result_blocks import (
     verdict_blocks,
     verdict_line,
 )
+from gisagent.reports.strips import budget_strip
 from gisagent.reports.text import SIMULATED
 from gisagent.reports.usage_blocks import group_block, group_title, phase_blocks, run_blocks
 from gisagent.util.text import printable
@@ -88,12 +90,16 @@ def _job(report: Report) -> Iterator[str]:
         "Peak memory": size(total.max_memory_used_bytes),
     }
     yield _facts(tiles.items(), "tiles")
+    for budget in budget_block(report):
+        strip = budget_strip(report)
+        yield f"<section><h2>{budget.title}</h2>{strip}{block_html(budget)}</section>"
+    yield _sections(bottleneck_block(report))
     yield f"<section>{_facts(facts(report), 'facts wide')}</section>"
     checks = check_summary(report, full=True) if report.job.kind == "diag" else ()
     yield _sections([*verdict_blocks(report), *checks, *result_tables(report), *run_blocks(report)])
     yield _sections([*phase_blocks(report), *findings(report)])
     yield plots(report)
-    yield _sections(overview(report))
+    yield _sections([*overview(report), *process_block(report)])
     if len(report.gpus) <= MAX_GPU_ROWS:
         for label, gpu in labelled_gpus(report):
             outcome = gpu.verdict.result if gpu.verdict else gpu.health.state
@@ -131,7 +137,8 @@ def block_html(block: Block) -> str:
     if isinstance(block, Remarks):
         items = (
             f'<li class="{item.tone}">{text_html(item.message)}'
-            f"<p>{text_html(item.next_step)}</p></li>"
+            + "".join(f"<p>{text_html(said)}</p>" for said in item.evidence)
+            + f"<p>{'<b>Next step:</b> ' * bool(item.evidence)}{text_html(item.next_step)}</p></li>"
             for item in block.items
         )
         return f'<ul class="remarks">{"".join(items)}</ul>'

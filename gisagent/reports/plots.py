@@ -2,16 +2,18 @@
 
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import filterfalse
 from statistics import fmean
 
-from gisagent.model.report import GpuReport, Report
+from gisagent.model.report import Report
 from gisagent.records.labels import gpu_labels
+from gisagent.records.series import Plotted
 from gisagent.records.totals.running import MAX_POINTS
 from gisagent.reports.gpu_blocks import READINGS
+from gisagent.reports.strips import phase_marks
 from gisagent.util.text import printable
 
 # With more GPUs than colours, a plot shows their mean, within a band from lowest to highest.
@@ -20,12 +22,17 @@ _WIDTH, _HEIGHT = 520, 200
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 494, 10, 174
 # Each plotted reading's unit, and the factor to it.
 _UNITS = {
-    "power_watts": ("W", 1.0),
     "utilization_ratio": ("%", 100.0),
+    "power_watts": ("W", 1.0),
     "sm_activity_ratio": ("%", 100.0),
     "memory_used_bytes": ("GiB", 2.0**-30),
     "temperature_celsius": ("&deg;C", 1.0),
     "sm_clock_hertz": ("MHz", 1e-6),
+}
+_CPU_LINES = {
+    "cpu_cores": "All its processes",
+    "gpu_process_cores": "Those on a GPU",
+    "worker_cores": "Their workers",
 }
 _TIME_UNITS = ((86_400, "d"), (3_600, "h"), (60, "min"), (1, "s"))
 
@@ -37,6 +44,8 @@ Points = list[tuple[float, float]]
 class _Frame:
     seconds: float
     top: float
+    # Between two lines of the grid.
+    step: float
 
     def x(self, seconds: float) -> float:
         return _LEFT + (_RIGHT - _LEFT) * min(seconds / self.seconds, 1)
@@ -60,35 +69,65 @@ def plots(report: Report) -> str:
     seconds = max((report.job.end_timestamp_seconds or 0.0) - start, 0.001)
     labels = [escape(printable(label)) for label in gpu_labels(report.gpus)]
     many = len(report.gpus) > COLOURS
+    phases = phase_marks(report, _LEFT, _RIGHT - _LEFT, _TOP, _BOTTOM - _TOP)
     figures = []
     for name, (unit, factor) in _UNITS.items():
         if many:
             drawn = _band(report, name, start, seconds, factor)
         else:
             drawn = [_points(gpu, name, start, factor) for gpu in report.gpus]
-        peak = max((v for line in drawn for _, v in line if not math.isnan(v)), default=None)
-        if peak is None:
-            continue
-        step = 25.0 if unit == "%" else _round_step(max(peak, 0.01) / 4)
-        frame = _Frame(seconds, 100.0 if unit == "%" else step * max(math.ceil(peak / step), 1))
-        marks = _band_marks(frame, *drawn) if many else _line_marks(frame, drawn, labels)
-        heading = READINGS[name][0]
-        figures.append(
-            f'<figure data-reading="{name}"><figcaption>{heading} <span>{unit}</span></figcaption>'
-            f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{heading} over time">'
-            f"{''.join(_axes(frame, step))}{''.join(marks)}</svg></figure>"
-        )
+        if frame := _frame(drawn, seconds, unit):
+            marks = _band_marks(frame, *drawn) if many else _line_marks(frame, drawn, labels)
+            figures.append(_figure(name, READINGS[name][0], unit, frame, [phases, *marks]))
+    if usage := report.host_usage:
+        drawn = [_points(usage, name, start, 1) for name in _CPU_LINES]
+        if frame := _frame(drawn, seconds, "cores"):
+            marks = _line_marks(frame, drawn, list(_CPU_LINES.values()))
+            unit = "cores, the mean of its nodes or tasks" if report.run_ids[1:] else "cores"
+            figure = _figure("cpu_cores", "CPU", unit, frame, [phases, *marks], _CPU_LINES.values())
+            # Beside the GPUs' busy time.
+            figures.insert(min(1, len(figures)), figure)
     if not figures:
         return ""
     keys = [f"Mean of {len(labels):,} GPUs, with the lowest and highest"] if many else labels
-    legend = "".join(f'<li class="c{n}">{key}</li>' for n, key in enumerate(keys))
     return (
-        f'<section><h2>Over time</h2><ul class="legend">{legend}</ul>'
+        f"<section><h2>Over time</h2>{_legend(keys)}"
         f'<div class="plots">{"".join(figures)}</div></section>'
     )
 
 
-def _points(gpu: GpuReport, name: str, start: float, factor: float) -> Points:
+def _frame(drawn: Sequence[Points], seconds: float, unit: str) -> _Frame | None:
+    """None if there is nothing to draw."""
+    peak = max((v for line in drawn for _, v in line if not math.isnan(v)), default=None)
+    if peak is None:
+        return None
+    if unit == "%":
+        return _Frame(seconds, 100.0, 25.0)
+    step = _round_step(max(peak, 1 if unit == "cores" else 0.01) / 4)
+    return _Frame(seconds, step * max(math.ceil(peak / step), 1), step)
+
+
+def _figure(
+    name: str,
+    heading: str,
+    unit: str,
+    frame: _Frame,
+    marks: Iterable[str],
+    keys: Iterable[str] = (),
+) -> str:
+    return (
+        f'<figure data-reading="{name}"><figcaption>{heading} <span>{unit}</span></figcaption>'
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{heading} over time">'
+        f"{''.join(_axes(frame))}{''.join(marks)}</svg>{_legend(keys)}</figure>"
+    )
+
+
+def _legend(keys: Iterable[str]) -> str:
+    items = "".join(f'<li class="c{n}">{key}</li>' for n, key in enumerate(keys))
+    return items and f'<ul class="legend">{items}</ul>'
+
+
+def _points(gpu: Plotted, name: str, start: float, factor: float) -> Points:
     if gpu.series is None:
         return []
     offset, step = (gpu.start_timestamp_seconds or start) - start, gpu.series.step_seconds
@@ -131,7 +170,8 @@ def _band_marks(frame: _Frame, mean: Points, low: Points, high: Points) -> Itera
     yield f'<path class="band c0" d="{bars}"/><path class="line c0" d="{frame.path(mean)}"/>'
 
 
-def _axes(frame: _Frame, step: float) -> Iterator[str]:
+def _axes(frame: _Frame) -> Iterator[str]:
+    step = frame.step
     for tick in range(round(frame.top / step) + 1):
         y = frame.y(tick * step)
         yield f'<path class="grid" d="M{_LEFT},{y:.1f}H{_RIGHT}"/>'

@@ -48,6 +48,7 @@ def run_rows(reports: Sequence[Report]) -> Iterator[Row]:
                 **{name: job.labels.get(name) for name in SLURM_LABELS},
                 "simulated": report.simulated,
                 **{row.name: flat(getattr(run, row.name)) for row in fields(Usage)},
+                "bottleneck": run.bottleneck and run.bottleneck.code,
                 **label_cells(job.labels, keys),
             }
 

@@ -9,6 +9,7 @@ from dataclasses import fields, replace
 from itertools import chain
 from operator import attrgetter
 
+from gisagent.model.explanation import TIME_PARTS
 from gisagent.model.gpu_map import Indices
 from gisagent.model.job_info import user_labels
 from gisagent.model.report import ERROR_COUNTS, RANGES, SLOWDOWNS, GpuReport, Report
@@ -41,6 +42,10 @@ _GPU = (
     *("serial", "vbios", "driver_version"),
     *("stress.builtin_dtype", "stress.builtin_flops_per_second", "level", "action"),
 )
+_EXPLAINED = (
+    ("estimated_flops_per_second", ""),
+    *((f"work.seconds.{part}", "_seconds") for part in TIME_PARTS),
+)
 # Where a cell would start like a formula, also for a spreadsheet that splits at ";" or a tab.
 _FORMULA = re.compile(r'(^|[;\t])(?=[\s"]*[-=+@])')
 COLUMNS = (
@@ -49,12 +54,14 @@ COLUMNS = (
     *(path.removesuffix(".value").replace(".", "_") for path in _GPU),
     *(f"job_{name}" for name in (*SLURM_LABELS, "labels", "command", "part_of", "running", "runs")),
     "unused",
+    "job_bottleneck",
+    *(path.replace(".seconds", "").replace(".", "_") + unit for path, unit in _EXPLAINED),
 )
 _GROUP = (
     *("key", "name", "part_of", "jobs", "runs", "exit_codes"),
     *("start_timestamp_seconds", "end_timestamp_seconds", "gpu_count", "gpu_seconds"),
     *("idle_gpu_seconds", "utilization_ratio", "sm_activity_ratio", "max_memory_used_bytes"),
-    *("energy_joules", "estimated", "unseen_seconds"),
+    *("energy_joules", "estimated", "unseen_seconds", "bottleneck", "bottlenecks"),
 )
 GROUP_COLUMNS = (*_GROUP, "is_total", "simulated", *SLURM_LABELS, "labels")
 
@@ -110,7 +117,9 @@ def _gpu_cells(reports: Sequence[Report], keys: Sequence[str]) -> Iterator[list[
         labels = label_cells(job.labels, keys).values()
         for gpu in report.gpus or [None]:
             unused = gpu and gpu.uuid in report.unused_gpus
-            yield [*before, *(_at(gpu, path) for path in paths), *after, unused, *labels]
+            cells = [*before, *(_at(gpu, path) for path in paths), *after, unused]
+            explained = (_at(gpu, path.split(".")) for path, _ in _EXPLAINED)
+            yield [*cells, report.bottleneck and report.bottleneck.code, *explained, *labels]
 
 
 def _label_cells(labels: Mapping[str, str]) -> list[object]:

@@ -4,10 +4,13 @@ import textwrap
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
+from gisagent.insight.bottleneck import UNKNOWN
+from gisagent.model.explanation import Bottleneck
 from gisagent.model.report import Range, Report
 from gisagent.records.ownership import own_total
 from gisagent.reports.blocks import Block, Remarks, Table
 from gisagent.reports.check_blocks import check_summary
+from gisagent.reports.explanation_blocks import bottleneck_block, budget_block, process_block
 from gisagent.reports.gpu_blocks import gpu_facts, gpu_tables
 from gisagent.reports.groups import GroupTable
 from gisagent.reports.job_blocks import facts, findings, labelled_gpus, overview, own_energy, title
@@ -52,7 +55,8 @@ def table_text(table: GroupTable, most: int | None = None) -> str:
 def short_text(report: Report) -> str:
     """The summary, and the first few runs, phases, findings and notes."""
     tables = (*run_blocks(report, SHORT_ROWS), *phase_blocks(report, SHORT_ROWS))
-    said = [*(finding.message for finding in report.findings), *report.notes][:SHORT_ROWS]
+    said = [f"{found.message} {found.next_step}"] if (found := _known_bottleneck(report)) else []
+    said = [*said, *(finding.message for finding in report.findings), *report.notes][:SHORT_ROWS]
     lines = [line for message in said for line in _wrapped(message, "  - ")]
     head = [summary_line(report), *lines]
     return _paragraphs([head, *map(_block, tables)]).rstrip("\n")
@@ -68,7 +72,11 @@ def job_text(report: Report, *, details: bool = True) -> str:
     blocks += overview(report) if details or report.job.kind == "job" else ()
     if report.job.kind == "diag":  # Short, and with each card's action last.
         blocks, details = [*verdict_blocks(report), *check_summary(report, full=False)], False
-    parts = [[*head, *_facts(verdict + facts(report), "")], *map(_block, blocks)]
+    blocks += process_block(report) if details else ()
+    listed = list(_facts(verdict + facts(report), ""))
+    opening = list(map(_block, (*budget_block(report), *bottleneck_block(report))))
+    parts = [head, *opening, listed] if opening else [[*head, *listed]]
+    parts += map(_block, blocks)
     if details and len(report.gpus) <= MAX_DETAILED_GPUS:
         for label, gpu in labelled_gpus(report)[: len(report.gpus) - len(report.unused_gpus)]:
             heading = printable(f"{label}: {gpu.name}" if gpu.name else label)
@@ -86,10 +94,15 @@ def summary_line(report: Report) -> str:
         total.energy_joules is not None and own_energy(report, total),
         (busy := (total.utilization_ratio or Range()).avg) is not None and f"{percent(busy)} busy",
         total.max_memory_used_bytes is not None and f"peak {size(total.max_memory_used_bytes)}",
+        (found := _known_bottleneck(report)) and f"bottleneck {found.code}",
         bool(report.findings) and plural(len(report.findings), "finding"),
         report.simulated and "simulated",
     ]
     return printable(f"{title(report)}: {', '.join(p for p in parts if p and isinstance(p, str))}")
+
+
+def _known_bottleneck(report: Report) -> Bottleneck | None:
+    return report.bottleneck if report.bottleneck and report.bottleneck.code != UNKNOWN else None
 
 
 def _paragraphs(parts: Iterable[Iterable[str]]) -> str:
@@ -118,7 +131,9 @@ def _block(block: Block) -> list[str]:
     if isinstance(block, Remarks):
         for remark in block.items:
             lines += _wrapped(remark.message, f"  {_MARKS[remark.tone]} ")
-            lines += _wrapped(remark.next_step, "    ")
+            lines += (line for said in remark.evidence for line in _wrapped(said, "    "))
+            lead = "    Next step: " if remark.evidence else "    "
+            lines += _wrapped(remark.next_step, lead)
         return lines
     return [*lines, *_table(block), *_wrapped(block.caption, "  ")]
 

@@ -43,12 +43,15 @@ def group_block(table: GroupTable, most: int | None = None) -> Table:
         words.append(("Labels", list(map(labels, groups))))
     words.append(("Part of", [*(group.part_of or "" for group in shown), ""]))
     words.append(("Exit codes", [_exit_codes(group.exit_codes) for group in groups]))
+    words.append(("Bottleneck", [_bottlenecks(group.bottlenecks) for group in groups]))
     counts = [] if by in ("run", "job") else [("Jobs", [f"{g.jobs:,}" for g in groups])]
     if by != "run" and total.runs != total.jobs:
         counts.append(("Runs", [f"{group.runs:,}" for group in groups]))
     caption = "kWh is the GPUs' energy only. Peak memory is that of one GPU."
     if sum(group.gpu_seconds for group in table.groups) > total.gpu_seconds * 1.001:
         caption += " Some rows held a GPU at the same time: the total counts that time once."
+    if any(len(group.bottlenecks) > 1 for group in groups):
+        caption += " The bottleneck is that of the most GPU-hours; +N counts the others."
     if rest := len(table.groups) - len(shown):
         caption += f" The total also holds {plural(rest, 'more row')}."
     return _table("", words, [*counts, *_usage_columns(groups)], caption, footer=True)
@@ -67,6 +70,7 @@ def run_blocks(report: Report, most: int = MAX_ROWS) -> Iterator[Block]:
         ("Labels", [labels_text(job.labels) for job in jobs]),
         ("Part of", [job.part_of or "" for job in jobs]),
         ("Exit code", list(map(outcome, jobs))),
+        ("Bottleneck", [run.bottleneck.code if run.bottleneck else "" for run in runs]),
     ]
     figures = [
         ("Time", [duration(job.seconds) for job in jobs]),
@@ -131,12 +135,18 @@ def _exit_codes(counts: Mapping[str, int]) -> str:
     return ", ".join(name if n == 1 else f"{name} ({n:,}x)" for name, n in counts.items())
 
 
+def _bottlenecks(counts: Mapping[str, int]) -> str:
+    """The one of the most GPU time."""
+    first, *others = counts or [""]
+    return f"{first} +{len(others)}" if others else first
+
+
 def _usage_columns(rows: Sequence[Usage]) -> list[Column]:
     def column(key: str, write: Callable[[float | None], str]) -> list[str]:
         return [marked(row, key, write(getattr(row, key))) for row in rows]
 
-    hours = _in_units(3_600, [row.gpu_seconds for row in rows])
-    kwh = _in_units(_JOULES_IN_KWH, [row.energy_joules for row in rows])
+    hours = in_units(3_600, [row.gpu_seconds for row in rows])
+    kwh = in_units(_JOULES_IN_KWH, [row.energy_joules for row in rows])
     return [
         ("GPU-hours", column("gpu_seconds", hours)),
         ("Idle GPU-hours", column("idle_gpu_seconds", hours)),
@@ -146,7 +156,7 @@ def _usage_columns(rows: Sequence[Usage]) -> list[Column]:
     ]
 
 
-def _in_units(unit: float, column: Sequence[float | None]) -> Callable[[float | None], str]:
+def in_units(unit: float, column: Sequence[float | None]) -> Callable[[float | None], str]:
     """All with the same decimals: enough for two digits of the median."""
     known = sorted(abs(value) for value in column if value)
     median = max(known[(len(known) - 1) // 2] / unit, 1e-6) if known else 1

@@ -142,7 +142,9 @@ def _card(item: object, position: int, shared: Mapping[str, float | None], seed:
     default = "" if "readings" in row else "h200"
     model = _get(row, "model", parsers.choice(*catalogue["models"]), default)
     base = catalogue["models"].get(model, {})
+    capability = _get({**base, **row}, "compute_capability", _capability, Card.compute_capability)
     readings = {
+        **({"compute_capability": (10 * capability[0] + capability[1]) / 10} if base else {}),
         **_readings({**catalogue["common"], **base["readings"]} if base else None),
         **shared,
         **_readings(row.get("readings")),
@@ -167,7 +169,7 @@ def _card(item: object, position: int, shared: Mapping[str, float | None], seed:
         _get(row, "vbios", _label, base.get("vbios")),
         _get(row, "module_id", parsers.count, position + 1 if "sxm" in base else None),
         _get(row, "integrated", parsers.boolean, False),
-        _get({**base, **row}, "compute_capability", _capability, Card.compute_capability),
+        capability,
         int(_get({**base, **row}, "sms", parsers.number(1, 1_000), float(Card.sms))),
     )
 

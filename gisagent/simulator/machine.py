@@ -93,6 +93,12 @@ class SimulatedMachine(Machine):
             return sorted(names)
         return sorted(names) or super().listdir(path)
 
+    def subfolders(self, path: str) -> list[str]:
+        inside = path.rstrip("/") + "/"
+        below = [file[len(inside) :] for file in self.simulation.files() if file.startswith(inside)]
+        names = {name.split("/")[0] for name in below if "/" in name}
+        return sorted(names) if below else super().subfolders(path)
+
     def readlink(self, path: str) -> str:
         if path in self.simulation.files():
             return self.simulation.files()[path]

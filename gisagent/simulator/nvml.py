@@ -121,6 +121,9 @@ class SimulatedNvml:
             raise _NvmlError(UNSUPPORTED)
         out.value = value if size is None else value.encode(errors="replace")[: len(out) - 1]
 
+    def _CudaComputeCapability(self, handle: Any, major: Any, minor: Any) -> None:
+        major.value, minor.value = divmod(self._reading(handle, "compute_capability", 10), 10)
+
     def _DeviceValidateInforom(self, handle: Any) -> None:
         if self._reading(handle, "inforom_corrupt"):
             raise _NvmlError(CORRUPTED_INFOROM)

@@ -15,6 +15,7 @@ _ACTIVITY = {
     "sm_activity_ratio": 0.9,
     "sm_occupancy_ratio": 0.2,
     "tensor_activity_ratio": 0.8,
+    "tensor_fp64_activity_ratio": 0.0,
     "dram_activity_ratio": 0.23,
     "fp64_activity_ratio": 0.0,
     "fp32_activity_ratio": 0.02,

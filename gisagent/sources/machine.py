@@ -99,6 +99,20 @@ class Machine:
     def listdir(self, path: str) -> list[str]:
         return os.listdir(path)
 
+    def subfolders(self, path: str) -> list[str]:
+        with os.scandir(path) as entries:
+            return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+
+    def pids(self) -> list[int]:
+        return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+    def cpu_affinity(self, pid: int) -> set[int]:
+        """Empty if the process has ended."""
+        try:
+            return os.sched_getaffinity(pid)
+        except OSError:
+            return set()
+
     def readlink(self, path: str) -> str:
         return os.readlink(path)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from gisagent.model.snapshot import Snapshot
+from gisagent.owners.host_sampler import HostSampler
 from gisagent.owners.owner import Owner
 from gisagent.owners.process import GpuPids, Process
 from gisagent.records.shares import Holder, Portion, Use, divide, parts_of_cards, uses_of
@@ -32,6 +33,7 @@ class Attributor:
     def __init__(self, machine: Machine, registry: JobRegistry, finder: Finder) -> None:
         self._machine, self._registry, self._finder = machine, registry, finder
         self._pids = GpuPids(machine)
+        self._host = HostSampler(machine)
         # What an epilog left running: it does not bring its job back.
         self._disowned: set[tuple[int, int]] = set()
 
@@ -55,6 +57,8 @@ class Attributor:
         )
         self._admit_pods(uses)
         claims, jobs = self._claim(uses, attributed)
+        running = self._registry.running.values()
+        hosts = self._host.sample({job: job.host_scope() for job in running})
         for job, portions in self._portions(uses, attributed, claims).items():
             processes = [known[pid] for pid in set().union(*claims.get(job, {}).values())]
             if processes:
@@ -64,7 +68,7 @@ class Attributor:
             # The last interval is a vanished job's only while nobody else has taken its place.
             replaced = over and any(portion.shared for portion in portions.values())
             if not replaced and (full or job.owner in before):
-                job.add(snapshot, portions, attributed)
+                job.add(snapshot, portions, attributed, hosts.get(job))
             if over and full:
                 self._registry.end(job, complete=not job.lifetime.in_doubt)
             ending |= over

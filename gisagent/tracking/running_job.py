@@ -1,21 +1,24 @@
 """One running job in the daemon: its recording, its series and its lifetime."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
 from gisagent.jobs.recording import Recording
 from gisagent.model.gpu_map import Gpu
+from gisagent.model.host import HostSample
 from gisagent.model.job_info import JobInfo
 from gisagent.model.snapshot import GpuProcess, Snapshot
 from gisagent.node.node import Node
+from gisagent.owners.host_sampler import Scope
 from gisagent.owners.owner import Owner
 from gisagent.owners.process import Process
 from gisagent.records.shares import MAX_OTHERS, Portion
 from gisagent.records.totals.claims import Claim
 from gisagent.records.totals.running import LATE_SECONDS
-from gisagent.tracking.lifetimes import Lifetime
+from gisagent.tracking.lifetimes import Lifetime, UntilStopped
 from gisagent.tracking.series import JobSeries
 from gisagent.tracking.view import JobGpuRow, JobRow
 
@@ -79,15 +82,25 @@ class RunningJob:
         for part in parts:
             self.allocated.setdefault(str(part.uuid), None)
 
+    def host_scope(self) -> Scope:
+        script = self.lifetime.owner_process if isinstance(self.lifetime, UntilStopped) else None
+        # Its user named that process, and may have named somebody else's.
+        root = script.pid if script and script.uid == self.owner.uid else None
+        return self.recording.host_scope(root, self.owner.kind)
+
     def add(
-        self, snapshot: Snapshot, portions: Mapping[str, Portion], known: Mapping[int, Process]
+        self,
+        snapshot: Snapshot,
+        portions: Mapping[str, Portion],
+        known: Mapping[int, Process],
+        host: HostSample | None,
     ) -> None:
         own = _pids(portion.own or () for portion in portions.values())
         snapshot = _narrowed(snapshot, portions)
         listed = _pids(sample.processes or () for sample in snapshot.samples.values())
         self._claims = {pid: Claim(pid in own, known[pid].name) for pid in listed & known.keys()}
         shares = {uuid: portion.of_card for uuid, portion in portions.items()}
-        self.recording.add(snapshot, shares)
+        self.recording.add(snapshot, shares, host)
         self.series.add(self.recording, snapshot, portions, self.allocated)
 
     def add_unread(self, latest: Snapshot, monotonic: float) -> None:
@@ -113,8 +126,21 @@ class RunningJob:
         names = info.user, info.name, pod.get("namespace"), pod.get("pod")
         billing = slurm.get("account"), slurm.get("partition")
         series = self.series
-        return JobRow(
+        row = JobRow(
             series.id, self.owner.kind, not self.ended, series.start, gpus, *names, *billing
+        )
+        if self.nested:
+            return row
+        budget = Counter[str]()
+        for gpu in gpus:
+            budget.update(self.recording.work(gpu.uuid).seconds())
+        host = self.recording.host_totals
+        return replace(
+            row,
+            gpu_seconds=budget if any(budget.values()) else {},
+            cpu_seconds=dict(host.cpu_seconds_by_role),
+            cpu_cores=host.cores,
+            hung=series.hung,
         )
 
 

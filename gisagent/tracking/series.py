@@ -4,8 +4,10 @@ import time
 from collections.abc import Mapping
 
 from gisagent.jobs.recording import Recording
+from gisagent.model.explanation import HUNG_SECONDS, Pause
 from gisagent.model.snapshot import Snapshot
 from gisagent.records.shares import Portion
+from gisagent.records.totals.work import can_tell_spinning
 from gisagent.tracking.view import JobGpuRow, JobRow
 
 
@@ -15,6 +17,7 @@ class JobSeries:
         self.id = job_id
         self.start = time.time()
         self.gpus: dict[str, JobGpuRow] = {}
+        self.hung: bool | None = None
         self._earlier: dict[str, JobGpuRow] = {}
         # The recording's seconds, energy share and busy seconds in the last round.
         self._counted: dict[str, tuple[float, float, float]] = {}
@@ -31,6 +34,20 @@ class JobSeries:
         portions: Mapping[str, Portion],
         containers: Mapping[str, str | None],
     ) -> None:
+        pauses = {
+            uuid: recording.work(uuid).pause or Pause(0, 0, 0)
+            for uuid in portions
+            if (sample := snapshot.samples.get(uuid)) and can_tell_spinning(sample.values)
+        }
+        # A card's activity is that of all its users.
+        own_spins = (
+            p for uuid, p in pauses.items() if portions[uuid].own and not portions[uuid].shared
+        )
+        self.hung = None
+        if pauses:
+            self.hung = any(pause.busy_seconds >= HUNG_SECONDS for pause in own_spins) and all(
+                pause.end_seconds - pause.start_seconds >= HUNG_SECONDS for pause in pauses.values()
+            )
         for uuid, portion in portions.items():
             row = self.gpus.get(uuid) or self._earlier.get(uuid) or JobGpuRow(uuid, 0.0)
             joules = recording.energy_share(uuid)
@@ -55,4 +72,5 @@ class JobSeries:
                 memory,
                 max(peaks, default=None),
                 containers.get(uuid),
+                pauses[uuid].end_seconds - pauses[uuid].start_seconds if uuid in pauses else None,
             )

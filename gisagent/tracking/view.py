@@ -20,6 +20,7 @@ class JobGpuRow:
     memory_used_bytes: int | None = None
     peak_memory_used_bytes: int | None = None
     container: str | None = None
+    no_progress_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,12 @@ class JobRow:
     pod: str | None = None
     account: str | None = None
     partition: str | None = None
+    # Over its GPUs, by each of TIME_PARTS.
+    gpu_seconds: Mapping[str, float] = field(default_factory=dict)
+    # By role.
+    cpu_seconds: Mapping[str, float] = field(default_factory=dict)
+    cpu_cores: float | None = None
+    hung: bool | None = None
 
 
 @dataclass(frozen=True)

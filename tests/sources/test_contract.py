@@ -117,5 +117,6 @@ def test_the_simulated_h200_has_the_recorded_cards_readings(simulate):
     assert readings["slowdown_temperature_celsius"] == calls["TemperatureThreshold[1]"]
     assert readings["uncorrectable_lifetime_ecc_errors"] == calls["TotalEccErrors[1, 1]"]
     assert readings["memory_bus_width_bytes"] * 8 == calls["MemoryBusWidth"]
+    assert readings["cuda_cores"] == calls["NumGpuCores"]
     assert readings["max_memory_clock_hertz"] == calls["MaxClockInfo[2]"] * 1e6
     assert calls["FanSpeed"] is None and "fan_speed_ratio" not in readings

@@ -136,14 +136,25 @@ def _over_time() -> list[Panel]:
         either = (NODES(f"{kind}_{name}_activity_ratio") for kind in ("gpu", "mig"))
         return f"avg(({' or '.join(either)}) {WHILE_RUNNING})"
 
+    cpu = f"rate({OURS('job_cpu_seconds_total')}[$__rate_interval])"
     power = f"rate({OURS('job_gpu_energy_joules_total')}[$__rate_interval])"
     slowdown = f"{NODES('gpu_slowdown')} {WHILE_RUNNING}"
     return [
         graph("Utilisation", "Over its GPUs. A lowest far below the rest is a straggler.",
               _spread(busy_share(OURS, "$__rate_interval")), style.SHARE, width=8),
-        graph("What the time goes on", "Mean activity. Needs Hopper or later, or DCGM profiling.",
+        graph("Activity", "Mean activity. Needs Hopper or later, or DCGM profiling.",
               {"SMs": activity("sm"), "tensor cores": activity("tensor"),
                "memory bandwidth": activity("dram")}, style.SHARE, width=8),
+        graph("CPU", "Cores in use. Busy workers beside an idle GPU mean that it waits for input.",
+              {"{{role}}": f"sum by (role) ({cpu})",
+               "allowed": f"sum({OURS('job_cpu_cores')})"}, Style(decimals=1), width=8,
+              dashed="allowed"),
+        graph("Where the time went", "GPU hours so far, by part.",
+              {"{{part}}": f"sum by (part) ({OURS('job_time_budget_seconds')}) / 3600"},
+              Style(decimals=2), width=8, stacked=True),
+        graph("Time without progress", "Since any of its GPUs last computed or moved data.",
+              {"no progress": f"min({OURS('job_gpu_no_progress_seconds')})"}, style.DURATION,
+              width=8),
         graph("Power", "Its share of its cards' draw.", {"power": f"sum({power})"}, style.WATTS,
               width=8),
         graph("Memory", "What its processes hold on each GPU.",

@@ -34,12 +34,29 @@ def collect_jobs(inputs: ScrapeInputs) -> Iterator[Metric]:
         ("shared", held, "1 if another job has used the card meanwhile."),
         ("processes", live, "The job's processes on the GPU; 0 if it idles."),
         ("memory_used_bytes", live, "Memory that the job's processes hold."),
+        ("no_progress_seconds", live, "Time since the GPU last computed or moved data."),
         ("peak_memory_used_bytes", held, "Most memory that the job held."),
     ):
         attribute = stem.removesuffix("_total")
         yield metric(
             f"gisagent_job_gpu_{stem}", "job_id uuid", text,
             ((job.job_id, gpu.uuid, getattr(gpu, attribute)) for job, gpu in pairs))
+    running = [job for job in jobs if job.running and inputs.state.samples]
+    yield metric(
+        "gisagent_job_hung", "job_id",
+        "1 if a GPU is busy, and none of the job's on this node has made progress for a minute.",
+        ((job.job_id, job.hung) for job in running))
+    yield metric(
+        "gisagent_job_time_budget_seconds", "job_id part",
+        "Its GPUs' time so far. Idle time at the end becomes a stall when the work goes on.",
+        ((job.job_id, *part) for job in jobs for part in job.gpu_seconds.items()))
+    yield metric(
+        "gisagent_job_cpu_seconds_total", "job_id role",
+        "CPU time of its processes on GPUs, of their workers, and of the others.",
+        ((job.job_id, *role) for job in jobs for role in job.cpu_seconds.items()))
+    yield metric(
+        "gisagent_job_cpu_cores", "job_id", "The cores that the job may use.",
+        ((job.job_id, job.cpu_cores) for job in running))
 
 
 def collect_processes(inputs: ScrapeInputs) -> Iterator[Metric]:

@@ -29,9 +29,10 @@ from gisagent.records.totals.running import (
     most_watts,
     tidy,
 )
+from gisagent.records.totals.work import IDLE_BELOW, WorkTotals
 from gisagent.records.totals.xids import XidTotals
+from gisagent.records.work import flops_of
 
-IDLE_BELOW = 0.015
 # For a card with no slowdown counters, the share of time is sampled from these bits.
 _SLOWDOWN_MASKS = {
     "power": SLOWDOWN_BITS["power"],
@@ -76,6 +77,7 @@ class GpuTotals:
         self._xids, self._health = XidTotals(), HealthTotals()
         self._sources: set[str] = set()
         self._timeline = Timeline(interval, points)
+        self.work = WorkTotals(whole=not gpu.parent_uuid)
 
     @property
     def seconds(self) -> float:
@@ -105,9 +107,17 @@ class GpuTotals:
                 self._missing[name] = 0.0
 
     def add(
-        self, snapshot: Snapshot, claims: Mapping[int, Claim], share: float, ended: float = math.inf
+        self,
+        snapshot: Snapshot,
+        claims: Mapping[int, Claim],
+        share: float,
+        host: Mapping[str, float] | None,
+        ended: float = math.inf,
     ) -> None:
-        """A snapshot from after the job ``ended`` only closes the counters."""
+        """A snapshot from after the job ``ended`` only closes the counters.
+
+        ``host``: the host's readings. With None, as in a stress run, no work is explained.
+        """
         now, uuid = snapshot.monotonic, self.gpu.uuid or ""
         card_uuid = self.gpu.parent_uuid or uuid
         whole = sample = snapshot.samples.get(card_uuid)
@@ -137,6 +147,8 @@ class GpuTotals:
             self._share = share
             plotted = {n: v for n, v in sample.values.items() if self._fields[n].plotted}
             self._timeline.add(now - elapsed - self.start, now - self.start, plotted)
+            if host is not None:
+                self.work.add(now - self.start, elapsed, sample.values, host)
             self._samples.add(Stretch(self._sampled if elapsed else now, now, 1))
             self._sources.update(sample.sources.values())
         self._add_counters(now, sample, late)
@@ -277,13 +289,15 @@ class GpuTotals:
             readings=readings,
             processes=self._processes.report(),
             other_pids=tuple(sorted(self._processes.other_pids)),
+            work=self.work.report(),
             series=self._timeline.series(),
             **figures,
         )
         report = counts.with_marks(counts.with_counts(report, stretches, xids))
         # A restarted daemon counts on from these.
         read_once = {n: c.value for n, c in self._counters.items() if n not in stretches}
-        return replace(report, last_counters={**read_once, **report.last_counters})
+        counters = {**read_once, **report.last_counters}
+        return replace(report, last_counters=counters, estimated_flops_per_second=flops_of(report))
 
     def _stretches(self, end: float) -> tuple[dict[str, list[Stretch]], set[str]]:
         """When each counted figure was observed up to ``end``, and which are estimates."""

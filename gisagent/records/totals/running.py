@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Literal
 
-from gisagent.model.report import Range, Series, Stretch
+from gisagent.model.report import Range, Stretch
+from gisagent.model.series import Series
 from gisagent.sources.fields import WATTS
 
 # Counters move in steps, so they may be ahead of our clock by this much.

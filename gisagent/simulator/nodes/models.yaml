@@ -36,6 +36,7 @@ models:
       max_sm_clock_hertz: 1980000000
       max_memory_clock_hertz: 3201000000
       memory_bus_width_bytes: 752
+      cuda_cores: 16896
       nvlink_speed_bytes_per_second: 26562000000
       energy_joules: 2187.451
       temperature_celsius: 35
@@ -73,6 +74,7 @@ models:
       max_sm_clock_hertz: 1980000000
       max_memory_clock_hertz: 2619000000
       memory_bus_width_bytes: 640
+      cuda_cores: 16896
       nvlink_speed_bytes_per_second: 26562000000
       configured_power_limit_watts: 700
       energy_joules: 104730.534
@@ -124,6 +126,7 @@ models:
       max_sm_clock_hertz: 1965000000
       max_memory_clock_hertz: 3996000000
       memory_bus_width_bytes: 960
+      cuda_cores: 18944
       nvlink_speed_bytes_per_second: 53125000000
       configured_power_limit_watts: 1000
       energy_joules: 310422.7
@@ -193,6 +196,7 @@ models:
       max_sm_clock_hertz: 1530000000
       max_memory_clock_hertz: 877000000
       memory_bus_width_bytes: 512
+      cuda_cores: 5120
       nvlink_speed_bytes_per_second: 25781000000
       configured_power_limit_watts: 300
       energy_joules: 90412.3
@@ -233,6 +237,7 @@ models:
       max_sm_clock_hertz: 3105000000
       max_memory_clock_hertz: 10501000000
       memory_bus_width_bytes: 48
+      cuda_cores: 16384
       energy_joules: 51230.8
       temperature_celsius: 38
       max_operating_temperature_celsius: 90
@@ -256,6 +261,7 @@ models:
       max_sm_clock_hertz: 2100000000
       max_memory_clock_hertz: 9751000000
       memory_bus_width_bytes: 48
+      cuda_cores: 10496
       energy_joules: 73004.1
       temperature_celsius: 41
       max_operating_temperature_celsius: 93
@@ -280,6 +286,7 @@ models:
       max_sm_clock_hertz: 1911000000
       max_memory_clock_hertz: 5505000000
       memory_bus_width_bytes: 44
+      cuda_cores: 3584
       temperature_celsius: 31
       slowdown_temperature_celsius: 93
       shutdown_temperature_celsius: 96

@@ -32,6 +32,7 @@ class Reader:
         self._adapted: dict[str, Callable[..., Any]] = {
             "FieldValues": partial(read_values, nvml, handle),
             "MemoryInfo": self._memory,
+            "CudaComputeCapability": self._capability,
             "NvLinkState": links.states,
             "NvLinkSpeed": links.speed,
             "NvLinkErrorCounter": links.error_counter,
@@ -97,6 +98,10 @@ class Reader:
             except self._nvml.NVMLError_FunctionNotFound:
                 self._memory_version = None
         return self._nvml.nvmlDeviceGetMemoryInfo(self.handle)
+
+    def _capability(self) -> int:
+        major, minor = self._nvml.nvmlDeviceGetCudaComputeCapability(self.handle)
+        return int(10 * major + minor)
 
     def _licence(self) -> SimpleNamespace | None:
         reply = self._nvml.nvmlDeviceGetGridLicensableFeatures(self.handle)

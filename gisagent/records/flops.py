@@ -1,0 +1,41 @@
+"""Estimates a card's FLOP/s from the activity of its pipes."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class _Sm(NamedTuple):
+    fp32_lanes: int
+    # FLOP in a clock cycle, at full activity.
+    fp64: int
+    tensor_16_bit: int
+    tensor_fp64: int
+
+
+# By compute capability, from NVIDIA's data sheets: the data-centre chips that report activity.
+_SMS = {
+    7.0: _Sm(64, 64, 1_024, 0),
+    8.0: _Sm(64, 64, 2_048, 128),
+    9.0: _Sm(128, 128, 4_096, 256),
+    10.0: _Sm(128, 128, 8_192, 128),
+}
+
+
+def estimate_flops(readings: Mapping[str, float]) -> float | None:
+    """Of the pipe that does the most. No counter tells TF32 or fp8 from the 16-bit types."""
+    sm = _SMS.get(readings.get("compute_capability", 0))
+    try:
+        tensor, fp32 = readings["tensor_activity_ratio"], readings["fp32_activity_ratio"]
+        core_cycles = readings["cuda_cores"] * readings["sm_clock_hertz"]
+    except KeyError:
+        return None
+    if sm is None:
+        return None
+    doubles = readings.get("tensor_fp64_activity_ratio", 0)
+    per_cycle = max(
+        (tensor - doubles) * sm.tensor_16_bit,
+        doubles * sm.tensor_fp64,
+        fp32 * sm.fp32_lanes * 2,
+        readings.get("fp64_activity_ratio", 0) * sm.fp64,
+    )
+    return per_cycle * core_cycles / sm.fp32_lanes
