@@ -28,6 +28,7 @@ from tests.insight.jobs import (
 )
 from tests.records.scripted import GIB, card, codes
 from tests.support import DATA
+from tests.test_docs import check_table
 
 START = (12, IDLE, cpu())
 SOUND = (30, TRAINING, cpu(1, [0.2] * 4))
@@ -309,3 +310,8 @@ def test_every_format_shows_the_explanation_and_a_process_name_stays_text():
     header, row = (line.split(",") for line in render([report], "csv").splitlines())
     cells = dict(zip(header, row, strict=True))
     assert (cells["job_bottleneck"], cells["work_startup_seconds"]) == ("input", "12.0")
+
+
+def test_the_manual_lists_the_causes():
+    rows = "".join(f"| `{row.code}` | {row.when} |\n" for row in (*JOB_CAUSES, *GPU_CAUSES))
+    check_table("slow-jobs.md", "causes", f"| Bottleneck | When, at work |\n|---|---|\n{rows}")
