@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gisagent.diagnose import link_checks, speed_checks
-from gisagent.diagnose.facts import Facts, Skip
+from gisagent.diagnose import link_checks, software, speed_checks
+from gisagent.diagnose.facts import Facts, Host, Skip
 from gisagent.model.health import Action, Problem
 from gisagent.model.report_results import CheckResult
-from gisagent.sources.fields import FIELDS
 from gisagent.stress.verdict import LOW_POWER_RATIO
 
 _MILDEST_FIRST: tuple[Action, ...] = (
@@ -128,10 +127,29 @@ def _with_speeds(test: Callable[[Facts], CheckResult], hot: bool, card: Facts) -
     return test(replace(card, gpu=replace(card.gpu, bench=card.hot if hot else card.cold)))
 
 
+def _software(test: Callable[[Host], CheckResult], text: str) -> Check:
+    def on_the_host(card: Facts) -> CheckResult:
+        if card.host is None:
+            raise Skip("the card is not in the node's map")
+        return test(card.host)
+
+    return Check(test.__name__, 1, text, on_the_host)
+
+
 # fmt: off
 CHECKS = (
     Check("health", 1, "The rules of `gisagent health`, before and during the run", _health),
     Check("node", 1, "Problems of the whole node, such as a missing card", _node),
+    _software(software.device_permissions,
+              "This process may open the card's device file and `/dev/nvidiactl`"),
+    _software(software.device_count, "It may open a device file for every card that NVML counts"),
+    _software(software.denylisted_driver,
+              "nouveau holds no card. If it holds just the display card, that only warns"),
+    _software(software.nvml_library, "NVML is installed, and has the loaded driver's version"),
+    _software(software.cuda_library, "The driver's CUDA library loads, and is not a stub"),
+    _software(software.persistence_mode, "Persistence mode is on"),
+    _software(software.debug_variables, "No CUDA debugger or profiler variable is set"),
+    _software(software.graphics_processes, "No graphics process, such as a desktop, uses the card"),
     Check("units", 2, "Every unit of every SM, and from level 3 torch's products", _units,
           ("wrong_result", "wrong_reference"), "replace"),
     Check("memory", 2, "All the free memory", _memory, ("memory_error",), "replace"),
@@ -162,10 +180,9 @@ def _run(check: Check, card: Facts) -> CheckResult:
         found = check.test(card)
     except Skip as reason:
         found = CheckResult("", "skipped", basis=str(reason))
-    except KeyError as missing:
-        reading = FIELDS[missing.args[0]].name
-        found = CheckResult("", "skipped", basis=f"the driver does not give {reading}")
     if reasons := card.reasons(*check.codes):
         message, step = reasons[0].message, reasons[0].next_step
         return replace(found, result="fail", message=message, next_step=step, action=check.action)
+    if found.result == "fail" and found.action == "none":
+        return replace(found, action=check.action)
     return found

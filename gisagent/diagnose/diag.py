@@ -1,15 +1,13 @@
 """`gisagent diag`: runs a level's steps in one session, and joins its checks to the verdict."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from gisagent.diagnose.checks import CHECKS, rejects, run_checks, worst_action
 from gisagent.diagnose.dcgm_diag import run_dcgm_diag
-from gisagent.diagnose.facts import Facts
+from gisagent.diagnose.facts import Facts, Host
 from gisagent.diagnose.levels import Level
-from gisagent.diagnose.software import software_checks
 from gisagent.health import failed_tests
 from gisagent.health.evidence import Expectations
 from gisagent.health.history import lookup
@@ -39,7 +37,7 @@ class Diag:
         self._steps: dict[object, list[Outcome]] = {
             run.gpu: [Outcome(run.gpu, Verdict("pass"))] for run in session.gpu_runs
         }
-        self._more_checks: defaultdict[str | None, list[CheckResult]] = defaultdict(list)
+        self._dcgm_checks: dict[str, list[CheckResult]] = {}
         self._cold: dict[str | None, BenchResult | None] = {}
         self._hot: dict[str | None, BenchResult | None] = {}
         self._without_all_reduce = "it was interrupted"
@@ -47,8 +45,6 @@ class Diag:
     def run(self, health: Callable[[], HealthReport], with_dcgm: bool) -> Report:
         """``health`` waits for the look that began before the session."""
         session, level = self._session, self._level
-        gpus = [run.gpu for run in session.gpu_runs]
-        self._add_checks(software_checks(session.node, gpus, session.first))
         self._health = health()
         if level.load:
             self._cold = self._speeds("speeds")
@@ -78,10 +74,6 @@ class Diag:
     def _keep(self, outcomes: Iterable[Outcome]) -> None:
         for outcome in outcomes:
             self._steps[outcome.gpu].append(outcome)
-
-    def _add_checks(self, found: Mapping[str, Sequence[CheckResult]]) -> None:
-        for uuid, results in found.items():
-            self._more_checks[uuid] += results
 
     def _speeds(self, step: str) -> dict[str | None, BenchResult | None]:
         if not self._begin(step):
@@ -114,7 +106,7 @@ class Diag:
             # The recorder's thread is using the session's node.
             with Node(session.settings) as node:
                 found = run_dcgm_diag(node, gpus, self._level.number, lambda: bool(session.signal))
-            self._add_checks(found)
+            self._dcgm_checks = found
 
     def _with_checks(self, report: Report) -> Report:
         cards = [replace(gpu, level=self._level.number) for gpu in report.gpus]
@@ -124,7 +116,8 @@ class Diag:
         events = {history.uuid: history.events for history in past}
 
         def facts(gpu: GpuReport) -> Facts:
-            sample = self._session.first.samples.get(gpu.parent_uuid or gpu.uuid or "")
+            first, uuid = self._session.first, gpu.parent_uuid or gpu.uuid or ""
+            sample, card = first.samples.get(uuid), first.map.find(uuid)
             return Facts(
                 gpu,
                 sample.values if sample else {},
@@ -137,6 +130,7 @@ class Diag:
                 events.get(gpu.uuid or "", ()),
                 Expectations.of(settings),
                 self._without_all_reduce,
+                Host(self._session.node.machine, first, card) if card else None,
             )
 
         return replace(report, gpus=tuple(self._judged(facts(gpu)) for gpu in cards))
@@ -153,7 +147,7 @@ class Diag:
 
     def _judged(self, card: Facts) -> GpuReport:
         gpu = card.gpu
-        checks = (*run_checks(card, self._level.number), *self._more_checks[gpu.uuid])
+        checks = (*run_checks(card, self._level.number), *self._dcgm_checks.get(gpu.uuid or "", ()))
         verdict = Verdict.worst([*filter(None, [gpu.verdict]), *_verdicts(card, checks)])
         said = {(reason.code, reason.message) for reason in verdict.reasons}
         # The check of the host link judges what a benchmark only warns of.

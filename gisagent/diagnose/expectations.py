@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from gisagent.diagnose.facts import Skip
 from gisagent.health.rules import GIGATRANSFERS
 from gisagent.model.connection import Connection
 from gisagent.util.words import scaled
@@ -39,9 +40,15 @@ class Expectation:
         return "fail" if self.calibrated or measured < GROSS * self.value else "warning"
 
 
+def _needed(card: Readings, name: str) -> float:
+    # An expectation of zero would pass any card.
+    if not card.get(name):
+        raise Skip(f"the driver does not give {name}")
+    return card[name]
+
+
 def memory(card: Readings, capability: str | None) -> Expectation:
-    """This and the others raise KeyError for a reading that the card does not give."""
-    width, hertz = card["memory_bus_width_bytes"], card["max_memory_clock_hertz"]
+    width, hertz = _needed(card, "memory_bus_width_bytes"), _needed(card, "max_memory_clock_hertz")
     share = MEMORY_SHARE if capability == CALIBRATED else UNCALIBRATED_MEMORY_SHARE
     basis = f"{share:.0%} of {8 * width:.0f} bits x {hertz / 1e6:.0f} MHz x 2"
     return Expectation(share * width * hertz * 2, basis, capability == CALIBRATED)
@@ -59,7 +66,7 @@ def host_link(generation: int, lanes: int, capability: str | None) -> Expectatio
 
 
 def nvlink(card: Readings, connection: Connection, share: float = NVLINK_SHARE) -> Expectation:
-    speed = card["nvlink_speed_bytes_per_second"]
+    speed = _needed(card, "nvlink_speed_bytes_per_second")
     basis = f"{share:.0%} of {connection} x {scaled(speed, 'B/s')}"
     return Expectation(share * connection.nvlinks * speed, basis)
 
@@ -71,7 +78,7 @@ def fp32_per_sm_clock(capability: str) -> Expectation:
 
 
 def clock(card: Readings, capability: str | None, load_watts: float | None) -> Expectation:
-    highest, limit = card["max_sm_clock_hertz"], card.get("power_limit_watts")
+    highest, limit = _needed(card, "max_sm_clock_hertz"), card.get("power_limit_watts")
     default = card.get("default_power_limit_watts", limit)
     # The PCIe cards of the same chip have half the power, and hold far less.
     calibrated = capability == CALIBRATED and (default or 0) >= 700

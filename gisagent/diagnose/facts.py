@@ -5,13 +5,36 @@ from dataclasses import dataclass, field
 
 from gisagent.health.evidence import NO_EXPECTATIONS, Expectations
 from gisagent.health.history.events import Event
+from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.model.health import Problem
 from gisagent.model.report import GpuReport
 from gisagent.model.report_results import BenchResult, Reason, StressResult
+from gisagent.model.snapshot import Sample, Snapshot
+from gisagent.sources.machine import Machine
 
 
 class Skip(Exception):
     """The check cannot be made. The argument says why."""
+
+
+@dataclass(frozen=True)
+class Host:
+    """The node before the load, as the software checks see it."""
+
+    machine: Machine
+    snapshot: Snapshot
+    # For a slice, the card that holds it.
+    card: Gpu
+
+    @property
+    def map(self) -> GpuMap:
+        return self.snapshot.map
+
+    @property
+    def sample(self) -> Sample:
+        if (sample := self.snapshot.samples.get(self.card.uuid or "")) is None:
+            raise Skip(self.card.reason or "the card gave no reading")
+        return sample
 
 
 @dataclass(frozen=True)
@@ -34,6 +57,7 @@ class Facts:
     expected: Expectations = NO_EXPECTATIONS
     # Why there was no all-reduce, if there was none.
     without_all_reduce: str = ""
+    host: Host | None = None
 
     @property
     def stress(self) -> StressResult:

@@ -54,7 +54,7 @@ def host_link(card: Facts) -> CheckResult:
         return found
     message = f"under load its PCIe link runs at Gen{generation}, and should run at Gen{wanted}"
     step = f"{SLOT} If the slot is that slow, set expect_pcie_generation."
-    return replace(found, result="fail", message=message, next_step=step, action="inspect")
+    return replace(found, result="fail", message=message, next_step=step)
 
 
 def host_speed(card: Facts) -> CheckResult:
@@ -94,7 +94,7 @@ def _expected_of_pairs(card: Facts) -> dict[Pair, Expectation]:
             basis = f"the median of {len(like)} like pairs"
             # Copies over PCIe vary with the host's load, so there a shortfall only warns.
             options.append(Expectation(median(like), basis, bool(way and way.nvlinks)))
-        if way and way.nvlinks and "nvlink_speed_bytes_per_second" in card.readings:
+        if way and way.nvlinks and card.readings.get("nvlink_speed_bytes_per_second"):
             options.append(expectations.nvlink(card.readings, way))
         if options:
             found[pair] = min(

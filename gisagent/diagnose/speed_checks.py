@@ -22,7 +22,7 @@ def against(
         return CheckResult("", result, *figures)
     should = quantity(expected.value, unit)
     message = f"{what} is {quantity(value, unit)}, and should be {should} ({expected.basis})"
-    return CheckResult("", result, *figures, message, next_step, "inspect")
+    return CheckResult("", result, *figures, message, next_step)
 
 
 def compute(card: Facts) -> CheckResult:
@@ -104,4 +104,4 @@ def history(card: Facts) -> CheckResult:
         return CheckResult("", "pass", *figures)
     message = f"its {what} speed is {1 - ratios[name, unit]:.0%} lower than in {when}"
     step = "Check the cooling, and see `gisagent history` for a new driver or VBIOS."
-    return CheckResult("", "warning", *figures, message, step, "inspect")
+    return CheckResult("", "warning", *figures, message, step)

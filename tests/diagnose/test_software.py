@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from gisagent.diagnose.software import DEBUG_VARIABLES, SOFTWARE_CHECKS, software_checks
-from gisagent.model.gpu_map import Gpu
+from gisagent.diagnose.checks import CHECKS, run_checks
+from gisagent.diagnose.facts import Facts, Host
+from gisagent.diagnose.software import DEBUG_VARIABLES
+from gisagent.model.report import GpuReport
 from gisagent.model.sighting import SourceStatus
 from gisagent.simulator.state import FIRST_MADE_UP_PID
 
@@ -33,8 +35,12 @@ def check(open_node):
             samples[uuid] = replace(sample, values=known)
         gpu_map = replace(snapshot.map, sources={**snapshot.map.sources, **sources})
         snapshot = replace(snapshot, samples=samples, map=gpu_map)
-        found = software_checks(node, list(gpu_map.devices()), snapshot)
-        return {uuid: {row.name: row for row in rows} for uuid, rows in found.items()}
+        found = {}
+        for gpu in gpu_map.devices():
+            host = Host(node.machine, snapshot, gpu_map.card_of(gpu))
+            rows = run_checks(Facts(GpuReport("n", gpu.uuid), host=host), 1)
+            found[gpu.uuid] = {row.name: row for row in rows}
+        return found
 
     return run
 
@@ -49,7 +55,7 @@ def test_a_sound_node_passes_every_row(simulate, check, name):
     results = check()
     assert results.keys() == {part.uuid for card in cards for part in (card, *card.slices)}
     for rows in results.values():
-        assert list(rows) == [row.name for row in SOFTWARE_CHECKS]
+        assert list(rows) == [row.name for row in CHECKS if row.level == 1]
         assert not_passed(rows) == {}
         assert all(row.basis and not row.message for row in rows.values())
 
@@ -173,6 +179,6 @@ def test_a_lost_card_passes_nothing_that_needs_a_reading(node, check):
     assert rows["persistence_mode"].result == rows["graphics_processes"].result == "skipped"
 
 
-def test_a_card_without_a_uuid_gets_no_key(node, open_node):
-    opened = open_node(dcgm_host="off")
-    assert software_checks(opened, [Gpu(None, None, None, state="lost")], opened.snapshot()) == {}
+def test_a_card_that_is_not_in_the_map_passes_no_software_check():
+    rows = run_checks(Facts(GpuReport("n", None)), 1)
+    assert [row.name for row in rows if row.result != "skipped"] == ["health", "node"]
