@@ -47,9 +47,19 @@ case $level in
 4) set -- diag --id "$id" --duration "${minutes}m" --output "$folder" --level 4 "$@" ;;
 *) set -- diag --id "$id" --level "$level" --output "$folder" "$@" ;;
 esac
-results=$(mktemp) || exit 3
-trap 'rm -f "$results"' EXIT
-trap 'scancel --user="$(id -u)" --name="$id"; exit 3' INT TERM HUP
+scratch=$(mktemp -d) || exit 3
+results=$scratch/results
+trap 'rm -rf "$scratch"' EXIT
+
+stop() {
+    scancel --user="$(id -u)" --name="$id"
+    # A drained node's run is no job, so scancel does not reach it.
+    for file in "$scratch"/*.pid; do
+        [ -f "$file" ] && kill "$(cat "$file")"
+    done
+    exit 3
+}
+trap stop INT TERM HUP
 
 # sbatch and srun exit 1 themselves, also for a job that was killed, so a failed GPU gets another code.
 # shellcheck disable=SC2016
@@ -68,7 +78,12 @@ in_a_job() {
 without_a_job() {
     node=$1
     shift 2
-    srun --no-allocate --nodelist="$node" sh -c "$script" sh "$@" </dev/null >"$folder/$node.log" 2>&1
+    srun --no-allocate --nodelist="$node" sh -c "$script" sh "$@" </dev/null >"$folder/$node.log" 2>&1 &
+    echo $! >"$scratch/$node.pid"
+    wait $!
+    status=$?
+    rm -f "$scratch/$node.pid"
+    return $status
 }
 
 burn_in() {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from gisagent.diagnose import link_checks, software, speed_checks
-from gisagent.diagnose.facts import Facts, Host, Skip
+from gisagent.diagnose.facts import Facts, Host, Missed, Skip
 from gisagent.model.health import Action, Problem
 from gisagent.model.report_results import CheckResult
 from gisagent.stress.verdict import LOW_POWER_RATIO
@@ -30,6 +30,8 @@ class Check:
     # The reasons of a stress run or a benchmark that fail this check, and the action for them.
     codes: tuple[str, ...] = ()
     action: Action = "inspect"
+    # Its warning is normal on a sound workstation, so it stays out of the verdict.
+    advice: bool = False
 
 
 def worst_action(actions: Iterable[Action | None]) -> Action:
@@ -62,7 +64,7 @@ def _of_problems(problems: Sequence[Problem], card: Facts, basis: str) -> CheckR
 
 def _health(card: Facts) -> CheckResult:
     if card.problems is None:
-        raise Skip("it gives no readings")
+        raise Skip("it could not be read")
     return _of_problems(card.problems, card, "the health rules and expect_* settings")
 
 
@@ -74,9 +76,11 @@ def _node(card: Facts) -> CheckResult:
 
 def _units(card: Facts) -> CheckResult:
     stress = card.stress
+    if not stress.wrong_results:
+        card.require_whole_load()
     tested = [unit for unit in stress.units if not unit.not_tested]
     if card.reasons("sms_untested") or not tested:
-        raise Skip("not every SM was tested")
+        raise Missed("not every SM was tested")
     basis = f"{len(tested)} units on {tested[0].sms_total} SMs"
     basis += f", and {stress.products_checked:,} {stress.dtype} products" if stress.dtype else ""
     return CheckResult("", "pass", stress.wrong_results, 0, "wrong results", basis)
@@ -85,24 +89,25 @@ def _units(card: Facts) -> CheckResult:
 def _memory(card: Facts) -> CheckResult:
     stress = card.stress
     if stress.memory_errors is None:
-        raise Skip("no memory was tested")
+        raise Missed("no memory was tested")
+    if not stress.memory_errors:
+        card.require_whole_load()
     basis = f"{(stress.memory_tested_bytes or 0) / 2**30:.1f} GiB in {stress.memory_passes} passes"
     return CheckResult("", "pass", stress.memory_errors, 0, "wrong words", basis)
 
 
 def _load(card: Facts) -> CheckResult:
     stress = card.stress
-    if card.reasons("interrupted", "worker_died", "worker_error", "unread"):
-        raise Skip("it did not run to its end")
+    card.require_whole_load()
     basis = "no hang, CUDA error or overheating"
     return CheckResult("", "pass", stress.load_seconds, None, "s", basis)
 
 
 def _power(card: Facts) -> CheckResult:
     card.require_whole_card()
-    watts, limit = card.stress.load_power_watts, card.gpu.power_limit_watts
-    if watts is None or not limit:
-        raise Skip("its power under load is unknown")
+    if not (limit := card.gpu.power_limit_watts):
+        raise Skip("the driver does not give power_limit_watts")
+    watts = card.under_load("power_watts", card.stress.load_power_watts)
     found = CheckResult(
         "", "pass", watts, limit, "W", f"its limit; under {LOW_POWER_RATIO:.0%} warns"
     )
@@ -116,7 +121,7 @@ def _speeds(level: int, hot: bool) -> Iterator[Check]:
     for name, text, test in (
         ("compute_speed", "fp32 work in each clock cycle of its slowest SM", speed_checks.compute),
         ("memory_speed", "A copy, against its bus width and memory clock", speed_checks.memory),
-        ("host_link", "Its PCIe generation under load", link_checks.host_link),
+        ("host_link", "Its PCIe generation and lanes under load", link_checks.host_link),
         ("host_speed", "Copies to and from the host, against that link", link_checks.host_speed),
     ):
         yield Check(name + suffix, level, text + when, partial(_with_speeds, test, hot))
@@ -127,13 +132,13 @@ def _with_speeds(test: Callable[[Facts], CheckResult], hot: bool, card: Facts) -
     return test(replace(card, gpu=replace(card.gpu, bench=card.hot if hot else card.cold)))
 
 
-def _software(test: Callable[[Host], CheckResult], text: str) -> Check:
+def _software(test: Callable[[Host], CheckResult], text: str, advice: bool = False) -> Check:
     def on_the_host(card: Facts) -> CheckResult:
         if card.host is None:
             raise Skip("the card is not in the node's map")
         return test(card.host)
 
-    return Check(test.__name__, 1, text, on_the_host)
+    return Check(test.__name__, 1, text, on_the_host, advice=advice)
 
 
 # fmt: off
@@ -147,9 +152,10 @@ CHECKS = (
               "nouveau holds no card. If it holds just the display card, that only warns"),
     _software(software.nvml_library, "NVML is installed, and has the loaded driver's version"),
     _software(software.cuda_library, "The driver's CUDA library loads, and is not a stub"),
-    _software(software.persistence_mode, "Persistence mode is on"),
+    _software(software.persistence_mode, "Persistence mode is on", advice=True),
     _software(software.debug_variables, "No CUDA debugger or profiler variable is set"),
-    _software(software.graphics_processes, "No graphics process, such as a desktop, uses the card"),
+    _software(software.graphics_processes, "No graphics process, such as a desktop, uses the card",
+              advice=True),
     Check("units", 2, "Every unit of every SM, and from level 3 torch's products", _units,
           ("wrong_result", "wrong_reference"), "replace"),
     Check("memory", 2, "All the free memory", _memory, ("memory_error",), "replace"),
@@ -178,6 +184,8 @@ def run_checks(card: Facts, level: int) -> list[CheckResult]:
 def _run(check: Check, card: Facts) -> CheckResult:
     try:
         found = check.test(card)
+    except Missed as reason:
+        found = CheckResult("", "skipped", basis=str(reason), next_step=reason.next_step)
     except Skip as reason:
         found = CheckResult("", "skipped", basis=str(reason))
     if reasons := card.reasons(*check.codes):

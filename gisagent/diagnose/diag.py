@@ -1,19 +1,20 @@
 """`gisagent diag`: runs a level's steps in one session, and joins its checks to the verdict."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from gisagent.diagnose.checks import CHECKS, rejects, run_checks, worst_action
 from gisagent.diagnose.dcgm_diag import run_dcgm_diag
-from gisagent.diagnose.facts import Facts, Host
+from gisagent.diagnose.facts import Facts, Host, had_neighbour
 from gisagent.diagnose.levels import Level
 from gisagent.health import failed_tests
 from gisagent.health.evidence import Expectations
 from gisagent.health.history import lookup
 from gisagent.health.history.card import join
 from gisagent.health.report import HealthReport
-from gisagent.model.health import Problem
+from gisagent.model.health import Action, Problem
 from gisagent.model.report import GpuReport, Report
 from gisagent.model.report_results import BenchResult, CheckResult, Reason, Verdict
 from gisagent.node.node import Node
@@ -21,6 +22,7 @@ from gisagent.records.labels import gpu_labels
 from gisagent.stress import causes
 from gisagent.stress.all_reduce import all_reduce
 from gisagent.stress.bench import Bench, rates_for_daemon
+from gisagent.stress.gpu_run import GpuRun
 from gisagent.stress.plan import LoadPlan
 from gisagent.stress.runner import apply_load, result_for_daemon
 from gisagent.stress.session import Session
@@ -29,6 +31,15 @@ from gisagent.stress.verdict import Outcome, joined
 Show = Callable[[str], None]
 # These checks only show reasons that the verdict has already.
 _SHOW_REASONS = ("health", "node", "power")
+# The check of the host link judges what a benchmark only warns of.
+_LINK_WARNINGS = ("link_generation", "link_width")
+# A stress run's advice names options that `diag` lacks.
+_STRESS_OPTION = re.compile(r"--(engine|units|size|dtype|memory|max-temp|duration 0)\b")
+_OWN_STEPS = {
+    "interrupted": "Run it again.",
+    "low_power": "Power and cooling were hardly tested. Look for a locked clock.",
+    "memory_untested": "Free some memory.",
+}
 
 
 class Diag:
@@ -40,7 +51,8 @@ class Diag:
         self._dcgm_checks: dict[str, list[CheckResult]] = {}
         self._cold: dict[str | None, BenchResult | None] = {}
         self._hot: dict[str | None, BenchResult | None] = {}
-        self._without_all_reduce = "it was interrupted"
+        self._cut_short: set[str | None] = set()
+        self._without_all_reduce: dict[str | None, str] = {}
 
     def run(self, health: Callable[[], HealthReport], with_dcgm: bool) -> Report:
         """``health`` waits for the look that began before the session."""
@@ -58,7 +70,9 @@ class Diag:
             self._dcgm_diag()
         session.read_to_the_end()
         for run in session.gpu_runs:
-            ending = run.ending or (causes.interrupted() if session.signal else None)
+            said = {r.code for step in self._steps[run.gpu] for r in step.findings.reasons}
+            unsaid = session.signal and said.isdisjoint(("interrupted", "no_work"))
+            ending = run.ending or (causes.interrupted() if unsaid else None)
             self._steps[run.gpu] += [Outcome(run.gpu, ending)] if ending else []
         report = session.conclude([*map(joined, self._steps.values())], self._with_checks)
         session.publish_results("diag_result", _for_daemon(report))
@@ -69,6 +83,11 @@ class Diag:
             return False
         self._show(step)
         self._session.await_release()
+        for run in self._session.gpu_runs:
+            if not run.alone and not self._session.named:
+                message = "skipped the rest: another process came to compute on this GPU"
+                advice = f"Wait for it to end, or load the GPU anyway with --uuid {run.uuid}."
+                run.end(causes.ended("inconclusive", "skipped", message, advice))
         return True
 
     def _keep(self, outcomes: Iterable[Outcome]) -> None:
@@ -84,29 +103,46 @@ class Diag:
         return {outcome.gpu.uuid: outcome.bench for outcome in outcomes}
 
     def _load(self, step: str, plan: LoadPlan) -> None:
-        if self._begin(step):
-            self._keep(load.outcome() for load in apply_load(self._session, plan, ()))
+        loads = apply_load(self._session, plan, ()) if self._begin(step) else []
+        self._keep(load.outcome() for load in loads)
+        whole = {load.gpu_run.gpu.uuid for load in loads if not load.ending}
+        self._cut_short |= {run.gpu.uuid for run in self._session.gpu_runs} - whole
 
     def _all_reduce(self) -> None:
         runs = self._session.gpu_runs
-        ranks = [run for run in runs if not run.ending and not run.gpu.parent_uuid]
-        loads = [step.stress for run in ranks for step in self._steps[run.gpu] if step.stress]
-        if len(ranks) < 2:
-            self._without_all_reduce = "it needs two whole cards"
-        elif not all(load.dtype for load in loads):
-            self._without_all_reduce = "it needs torch"
-        elif self._begin("all-reduce"):
-            self._without_all_reduce = ""
+        begun = self._begin("all-reduce")
+        without = {run.gpu.uuid: self._why_no_rank(run) for run in runs}
+        ranks = [run for run in runs if not without[run.gpu.uuid]]
+        if begun and len(ranks) > 1:
             self._keep(all_reduce(self._session, ranks))
+        else:
+            why = "it needs two whole, sound cards" if begun else "it was interrupted"
+            without |= {rank.gpu.uuid: why for rank in ranks}
+        self._without_all_reduce = without
+
+    def _why_no_rank(self, run: GpuRun) -> str:
+        steps = self._steps[run.gpu]
+        if run.gpu.parent_uuid:
+            return "it is a MIG slice"
+        # Its wrong sum would fail every other rank too.
+        if any(step.findings.result == "fail" for step in steps):
+            return "the card had failed already"
+        if run.ending or run.gpu.uuid in self._cut_short:
+            return "the load did not run to its end"
+        return "" if any(step.stress and step.stress.dtype for step in steps) else "it needs torch"
 
     def _dcgm_diag(self) -> None:
         session = self._session
-        gpus = [run.gpu for run in session.gpu_runs if not run.ending]
-        if gpus and self._begin("DCGM's diagnostic"):
+
+        def should_stop() -> bool:
+            session.tick()  # Or hours of readings would pile up in its queue.
+            return bool(session.signal)
+
+        if self._begin("DCGM's diagnostic"):
+            gpus = [run.gpu for run in session.gpu_runs if not run.ending]
             # The recorder's thread is using the session's node.
             with Node(session.settings) as node:
-                found = run_dcgm_diag(node, gpus, self._level.number, lambda: bool(session.signal))
-            self._dcgm_checks = found
+                self._dcgm_checks = run_dcgm_diag(node, gpus, self._level.number, should_stop)
 
     def _with_checks(self, report: Report) -> Report:
         cards = [replace(gpu, level=self._level.number) for gpu in report.gpus]
@@ -129,8 +165,9 @@ class Diag:
                 labels,
                 events.get(gpu.uuid or "", ()),
                 Expectations.of(settings),
-                self._without_all_reduce,
+                self._without_all_reduce.get(gpu.uuid, ""),
                 Host(self._session.node.machine, first, card) if card else None,
+                self._cut_short,
             )
 
         return replace(report, gpus=tuple(self._judged(facts(gpu)) for gpu in cards))
@@ -142,40 +179,43 @@ class Diag:
         # A test is not judged by an earlier verdict, or no pass could ever end that one.
         standing = (p for p in before if p.code != failed_tests.CODE or not self._level.load)
         found = {(p.code, p.xid): p for p in (*standing, *gpu.health.problems)}
-        known = found or (card and not card.reason) or gpu.health.state != "unknown"
-        return list(found.values()) if known else None
+        read = (card and not card.reason) or gpu.health.state != "unknown"
+        return list(found.values()) if found or (read and gpu.state != "hidden") else None
 
     def _judged(self, card: Facts) -> GpuReport:
         gpu = card.gpu
-        checks = (*run_checks(card, self._level.number), *self._dcgm_checks.get(gpu.uuid or "", ()))
+        own = run_checks(card, self._level.number)
+        checks = (*own, *self._dcgm_checks.get(gpu.uuid or "", ()))
         verdict = Verdict.worst([*filter(None, [gpu.verdict]), *_verdicts(card, checks)])
+        if verdict.result == "pass":
+            verdict = Verdict.worst([verdict, *_missed(own)])
         said = {(reason.code, reason.message) for reason in verdict.reasons}
-        # The check of the host link judges what a benchmark only warns of.
         warnings = (
-            w
+            _advised(w)
             for w in verdict.warnings
-            if (w.code, w.message) not in said and w.code != "link_generation"
+            if (w.code, w.message) not in said and w.code not in _LINK_WARNINGS
         )
-        action = worst_action(check.action for check in checks if check.result == "fail")
-        if verdict.result == "fail":
-            action = worst_action([action, "inspect"])
-        verdict = replace(verdict, warnings=tuple(warnings))
-        return replace(gpu, verdict=verdict, checks=checks, action=action)
+        verdict = Verdict(verdict.result, tuple(map(_advised, verdict.reasons)), tuple(warnings))
+        failed = worst_action(["inspect", *(c.action for c in checks if c.result == "fail")])
+        # Nobody knows what an inconclusive card needs.
+        actions: dict[str, Action] = {"pass": "none", "fail": failed}
+        return replace(gpu, verdict=verdict, checks=checks, action=actions.get(verdict.result))
 
 
 def _verdicts(card: Facts, checks: Sequence[CheckResult]) -> Iterable[Verdict]:
     def verdict(fails: bool, reason: Reason) -> Verdict:
         return Verdict("fail", (reason,)) if fails else Verdict("pass", (), (reason,))
 
-    if card.problems is None:
+    if card.problems is None and not card.reasons("skipped"):
         yield causes.unread(card.gpu.state)
     for problem in (*(card.problems or ()), *(card.node_problems or ())):
         yield verdict(
             rejects(problem, card), Reason(problem.code, problem.message, problem.next_step)
         )
     codes = {row.name: row.codes for row in CHECKS}
+    left_out = (*_SHOW_REASONS, *(row.name for row in CHECKS if row.advice))
     for check in checks:
-        shown = check.name in _SHOW_REASONS or card.reasons(*codes.get(check.name, ()))
+        shown = check.name in left_out or card.reasons(*codes.get(check.name, ()))
         if check.result in ("warning", "fail") and not shown:
             reason = Reason(check.name, check.message or check.name, check.next_step or "")
             yield verdict(check.result == "fail", reason)
@@ -190,14 +230,31 @@ def _verdicts(card: Facts, checks: Sequence[CheckResult]) -> Iterable[Verdict]:
             yield verdict(False, Reason("dcgm_skipped", f"DCGM's diagnostic skipped {names}", step))
 
 
+def _missed(checks: Sequence[CheckResult]) -> Iterable[Verdict]:
+    names: dict[tuple[str, str], list[str]] = {}
+    for check in checks:
+        if check.result == "skipped" and check.next_step:
+            names.setdefault((check.basis, check.next_step), []).append(check.name)
+    for (why, step), missed in names.items():
+        message = f"not tested ({why}): {', '.join(missed)}"
+        yield causes.ended("inconclusive", "untested", message, step)
+
+
+def _advised(reason: Reason) -> Reason:
+    if not _STRESS_OPTION.search(reason.next_step):
+        return reason
+    other = f"{reason.next_step} `gisagent run-stress` has these options."
+    return replace(reason, next_step=_OWN_STEPS.get(reason.code, other))
+
+
 def _for_daemon(report: Report) -> dict[str, dict[str, Any]]:
     entries = result_for_daemon(report)
     for gpu in report.gpus:
         if gpu.uuid in entries:
-            rates = rates_for_daemon(gpu.bench) if gpu.bench and not gpu.shared else {}
+            rates = rates_for_daemon(gpu.bench) if gpu.bench and not had_neighbour(gpu) else {}
             entries[gpu.uuid] |= {
                 "level": gpu.level,
-                "action": gpu.action,
+                "action": gpu.action or "test_again",
                 "checks": {check.name: check.result for check in gpu.checks},
                 "power_limit_watts": gpu.power_limit_watts,
                 "speeds": {

@@ -1,10 +1,11 @@
 """What the checks of `diag` may know of one card."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gisagent.health.evidence import NO_EXPECTATIONS, Expectations
 from gisagent.health.history.events import Event
+from gisagent.insight.outliers import is_crowded
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.model.health import Problem
 from gisagent.model.report import GpuReport
@@ -14,7 +15,20 @@ from gisagent.sources.machine import Machine
 
 
 class Skip(Exception):
-    """The check cannot be made. The argument says why."""
+    """The check cannot be made on this card. The argument says why."""
+
+
+class Missed(Skip):
+    """The check could be made on this card, and was not. The card then cannot pass."""
+
+    def __init__(self, why: str, next_step: str = "Run it again on an idle card.") -> None:
+        super().__init__(why)
+        self.next_step = next_step
+
+
+def had_neighbour(gpu: GpuReport) -> bool:
+    """Not `gpu.shared`, which also counts a desktop and DCGM's own diagnostic."""
+    return any(each.code == "shared" for each in (gpu.verdict.warnings if gpu.verdict else ()))
 
 
 @dataclass(frozen=True)
@@ -58,17 +72,19 @@ class Facts:
     # Why there was no all-reduce, if there was none.
     without_all_reduce: str = ""
     host: Host | None = None
+    # The UUIDs of the cards whose load did not run to its end.
+    cut_short: Collection[str | None] = ()
 
     @property
     def stress(self) -> StressResult:
         if not self.gpu.stress or not self.gpu.stress.load_seconds:
-            raise Skip("the load did not run")
+            raise Missed("the load did not run")
         return self.gpu.stress
 
     @property
     def bench(self) -> BenchResult:
         if self.gpu.bench is None:
-            raise Skip("its speeds were not measured")
+            raise Missed("its speeds were not measured")
         return self.gpu.bench
 
     @property
@@ -83,8 +99,24 @@ class Facts:
         ]
 
     def require_alone(self) -> None:
-        if self.gpu.shared or self.reasons("shared"):
-            raise Skip("another process used the card")
+        if had_neighbour(self.gpu):
+            raise Missed("another process used the card")
+
+    def require_other_slices_idle(self) -> None:
+        """For what slices share: the card's power, its clock and its PCIe link."""
+        if is_crowded(self.gpu):
+            raise Skip("another process used a slice of the card")
+
+    def require_whole_load(self) -> None:
+        if self.gpu.uuid in self.cut_short:
+            raise Missed("the load did not run to its end")
+
+    def under_load(self, reading: str, mean: float | None) -> float:
+        if mean is not None:
+            return mean
+        if reading not in self.readings:
+            raise Skip(f"the driver does not give {reading}")
+        raise Missed("no reading was taken under a steady load", "Give it a longer --duration.")
 
     def require_whole_card(self) -> None:
         if self.gpu.parent_uuid:

@@ -6,8 +6,8 @@ from statistics import median
 
 from gisagent.diagnose import expectations
 from gisagent.diagnose.expectations import Expectation
-from gisagent.diagnose.facts import Facts, Skip
-from gisagent.diagnose.speed_checks import against
+from gisagent.diagnose.facts import Facts, Missed, Skip, had_neighbour
+from gisagent.diagnose.speed_checks import against, of_a_whole_card
 from gisagent.health.rules import GIGATRANSFERS, SLOT
 from gisagent.model.connection import Connection
 from gisagent.model.report import GpuReport
@@ -35,7 +35,7 @@ def _pcie(card: Facts) -> tuple[int, int, float]:
     if not generation or not lanes or generation not in GIGATRANSFERS:
         raise Skip("its PCIe link is unknown")
     if not ways[0] or not ways[1]:
-        raise Skip("it was not measured")
+        raise Missed("it was not measured")
     speed = min(ways[0].value, ways[1].value)
     # A Grace Hopper or a Jetson names a PCIe link, and copies over something else.
     if speed > 1.5 * expectations.pcie_wire_rate(generation, lanes):
@@ -50,26 +50,37 @@ def host_link(card: Facts) -> CheckResult:
         raise Skip("its best PCIe generation is unknown")
     basis = "expect_pcie_generation" if declared else f"the best of card and slot; it has x{lanes}"
     found = CheckResult("", "pass", generation, wanted, "generation", basis)
-    if generation >= wanted:
-        return found
-    message = f"under load its PCIe link runs at Gen{generation}, and should run at Gen{wanted}"
-    step = f"{SLOT} If the slot is that slow, set expect_pcie_generation."
-    return replace(found, result="fail", message=message, next_step=step)
+    if generation < wanted:
+        message = f"under load its PCIe link runs at Gen{generation}, and should run at Gen{wanted}"
+        step = f"{SLOT} If the slot is that slow, set expect_pcie_generation."
+        return replace(found, result="fail", message=message, next_step=step)
+    # Many boards give a sound card half its lanes, so only wider fellows make that suspect.
+    judged = card.expected.pcie_width or any(p.code == "pcie_narrow" for p in card.problems or ())
+    if not judged and lanes < (card.bench.pcie_link_max_width or 0) and has_wider_fellows(card):
+        message = f"under load its PCIe link has {lanes} lanes, and a card of its model has more"
+        step = f"{SLOT} If the slot is that narrow, set expect_pcie_width."
+        return replace(found, result="warning", message=message, next_step=step)
+    return found
 
 
 def host_speed(card: Facts) -> CheckResult:
+    card.require_other_slices_idle()
     generation, lanes, speed = _pcie(card)
     expected = expectations.host_link(generation, lanes, card.bench.compute_capability)
+    expected = of_a_whole_card(card, expected)
     step = "Test it again on an idle host, from the CPU nearest the card (numactl). " + SLOT
     return against("the speed of its copies to or from the host", speed, "B/s", expected, step)
 
 
 def _pairs(cards: Sequence[GpuReport]) -> dict[Pair, tuple[float, Connection | None]]:
+    """A copy to or from a card that another process uses says nothing of the link."""
+    busy = {card.uuid for card in cards if had_neighbour(card)}
     return {
         (card.uuid, other): (rate.value, card.bench.connections.get(other))
         for card in cards
         if card.uuid and card.bench
         for other, rate in card.bench.peer_bytes_per_second.items()
+        if busy.isdisjoint((card.uuid, other))
     }
 
 
@@ -106,9 +117,19 @@ def _expected_of_pairs(card: Facts) -> dict[Pair, Expectation]:
 def peers(card: Facts) -> CheckResult:
     card.require_whole_card()
     pairs, own = _pairs(card.cards), card.gpu.uuid
-    if not (mine := [pair for pair in pairs if own in pair]):
-        raise Skip("it needs a second card" if len(card.cards) < 2 else "it was not measured")
+    others = [
+        each
+        for each in card.cards
+        if each.uuid != own and each.bench and not each.parent_uuid and not had_neighbour(each)
+    ]
     card.require_alone()
+    if card.bench and not others:
+        raise Skip("it needs a second whole, idle card")
+    mine = [pair for pair in pairs if own in pair]
+    if len(mine) < 2 * len(others) and card.reasons("interrupted"):
+        raise Missed("it was interrupted")
+    if not mine:
+        raise Skip("no copy could be made")
     expected = _expected_of_pairs(card)
     slow = [pair for pair, each in expected.items() if each.judge(pairs[pair][0]) != "pass"]
     culprits = bad_cards(slow, pairs)
@@ -130,6 +151,9 @@ def all_reduce(card: Facts) -> CheckResult:
     bench = card.gpu.bench or BenchResult()
     if not (rate := bench.all_reduce_bytes_per_second):
         raise Skip(card.without_all_reduce or "it did not finish")
+    if any(map(had_neighbour, card.cards)):
+        basis = "its sums are right; another process used a card"
+        return CheckResult("", "pass", rate.value, None, "B/s", basis)
     ways = [way for _, way in _pairs(card.cards).values()]
     if not ways or not all(way and way.nvlinks for way in ways):
         return CheckResult(

@@ -1,11 +1,13 @@
 """Judges a card's speed: against what it should reach, its fellows, and its own past."""
 
+from dataclasses import replace
 from statistics import median
 
 from gisagent.diagnose import expectations
 from gisagent.diagnose.expectations import Expectation
-from gisagent.diagnose.facts import Facts, Skip
-from gisagent.insight.outliers import MIN_GROUP
+from gisagent.diagnose.facts import Facts, Missed, Skip, had_neighbour
+from gisagent.insight.outliers import MIN_GROUP, is_crowded, layouts
+from gisagent.model.report import GpuReport
 from gisagent.model.report_results import BenchResult, CheckResult
 from gisagent.util.words import local_time, quantity
 
@@ -25,13 +27,18 @@ def against(
     return CheckResult("", result, *figures, message, next_step)
 
 
+def of_a_whole_card(card: Facts, expected: Expectation) -> Expectation:
+    """No share was measured on a slice."""
+    return replace(expected, calibrated=False) if card.gpu.parent_uuid else expected
+
+
 def compute(card: Facts) -> CheckResult:
     rate, capability = (
         card.bench.flops_per_second.get("builtin_fp32"),
         card.bench.compute_capability,
     )
     if not rate or not rate.per_sm_clock or not capability:
-        raise Skip("it was not measured")
+        raise Missed("it was not measured")
     step = "Reset the GPU and test it again. If it stays slow, replace it."
     expected = expectations.fp32_per_sm_clock(capability)
     return against("its slowest SM's speed", rate.per_sm_clock, "FLOP/clock", expected, step)
@@ -40,7 +47,7 @@ def compute(card: Facts) -> CheckResult:
 def memory(card: Facts) -> CheckResult:
     card.require_whole_card()
     if not (rate := card.bench.memory_bytes_per_second):
-        raise Skip("it was not measured")
+        raise Missed("it was not measured")
     step = "Look for a locked memory clock (nvidia-smi -q -d CLOCK), and check the cooling."
     expected = expectations.memory(card.readings, card.bench.compute_capability)
     return against("its memory's speed", rate.value, "B/s", expected, step)
@@ -48,12 +55,12 @@ def memory(card: Facts) -> CheckResult:
 
 def clock(card: Facts) -> CheckResult:
     card.require_alone()
+    card.require_other_slices_idle()
     stress, bench = card.stress, card.gpu.bench or BenchResult()
-    if stress.load_sm_clock_hertz is None:
-        raise Skip("its clock under load is unknown")
+    hertz = card.under_load("sm_clock_hertz", stress.load_sm_clock_hertz)
     step = "Look for a locked clock (nvidia-smi -q -d CLOCK,PERFORMANCE), and check the cooling."
     expected = expectations.clock(card.readings, bench.compute_capability, stress.load_power_watts)
-    return against("its SM clock under load", stress.load_sm_clock_hertz, "Hz", expected, step)
+    return against("its SM clock under load", hertz, "Hz", of_a_whole_card(card, expected), step)
 
 
 def _compared_speed(bench: BenchResult | None) -> tuple[str, float] | None:
@@ -65,11 +72,19 @@ def _compared_speed(bench: BenchResult | None) -> tuple[str, float] | None:
 def fellows(card: Facts) -> CheckResult:
     """Shows one speed. The verdict of a benchmark, which compares them all, fails it."""
     card.require_alone()
-    alike = [each for each in card.fellows if each.power_limit_watts == card.gpu.power_limit_watts]
+    card.require_other_slices_idle()
+    card.require_whole_load()
+    layout = layouts(card.cards)
+
+    def kind(gpu: GpuReport) -> object:
+        left_out = gpu.uuid in card.cut_short or had_neighbour(gpu) or is_crowded(gpu)
+        return left_out, gpu.power_limit_watts, layout.get(gpu.parent_uuid)
+
+    alike = [each for each in card.fellows if kind(each) == kind(card.gpu)]
     own, others = _compared_speed(card.bench), [_compared_speed(each.bench) for each in alike]
     rates = [speed[1] for speed in (own, *others) if speed]
     if not own or len(rates) < MIN_GROUP:
-        raise Skip(f"it needs {MIN_GROUP} cards of this model at one power limit")
+        raise Skip(f"it needs {MIN_GROUP} idle cards of this model at one power limit")
     basis = f"the median of {len(rates)} cards in {own[0]}"
     return CheckResult("", "pass", own[1], median(rates), "FLOP/s", basis)
 

@@ -1,16 +1,17 @@
 """The checks of a diagnosis, the links between its cards, and what it did not test."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import median
 
 from gisagent.model.report import GpuReport, Report
-from gisagent.model.report_results import WORST_FIRST, CheckResult
+from gisagent.model.report_results import WORST_FIRST, CheckResult, UnitResult
 from gisagent.records.labels import gpu_labels
 from gisagent.reports.blocks import Block, Remark, Remarks, Table, without_empty_columns
 from gisagent.util.words import UNKNOWN, natural, plural, quantity, scaled, some
 
 # More cards than this get a row each, and not a column.
 MAX_COLUMNS, MAX_ROWS, SHORT_LINKS = 8, 64, 4
+MAX_NOTES = 12
 _RESULTS = {"pass": "pass", "warning": "warning", "fail": "FAIL", "skipped": "skipped"}
 _NEVER_TESTED = "the L1 and texture caches, the video engines, the network, and links between nodes"
 
@@ -34,6 +35,8 @@ def check_summary(report: Report, *, full: bool) -> Iterator[Block]:
     """With ``full``, as for a vendor, it adds each card's figures and all that was not tested."""
     named = _worst_first(report)
     yield from () if full else _links(named, SHORT_LINKS)
+    # One card's table gives the reason beside each skipped check, and the full form lists them.
+    yield _notes(named, with_skipped=len(named) > 1 and not full)
     if len(named) == 1:
         yield _figures(*named[0])
     elif len(report.hosts) > 1 or len(named) > MAX_COLUMNS:
@@ -121,21 +124,53 @@ def _links(named: Named, most: int) -> Iterator[Table]:
     yield Table("Links, the slowest first", header, rows, 3, caption=caption)
 
 
-def _not_tested(named: Named) -> Remarks:
+def _once_each(named: Named, texts: Callable[[GpuReport], Iterable[str]]) -> list[str]:
+    """Each text with the cards that it is true of, unless it is true of all."""
     cards: dict[str, list[str]] = {}
     for label, gpu in named:
-        units = gpu.stress.units if gpu.stress else ()
-        gaps = [(check.name, check.basis) for check in gpu.checks if check.result == "skipped"]
-        for name, why in (
-            *gaps,
-            *((unit.unit, unit.not_tested) for unit in units if unit.not_tested),
-        ):
-            cards.setdefault(f"{name}: {why}", []).append(label)
-    items = [
-        what if len(labels) == len(named) else f"{what} ({some(labels, 4)})"
-        for what, labels in cards.items()
+        for text in texts(gpu):
+            cards.setdefault(text, []).append(label)
+    return [
+        text if len(labels) == len(named) else f"{text} ({some(labels, 4)})"
+        for text, labels in cards.items()
     ]
-    level = max((gpu.level or 1 for _, gpu in named), default=1)
+
+
+def _skipped(gpu: GpuReport, units: Iterable[UnitResult] = ()) -> list[str]:
+    gaps = [(check.name, check.basis) for check in gpu.checks if check.result == "skipped"]
+    names: dict[str, list[str]] = {}
+    for name, why in (*gaps, *((unit.unit, unit.not_tested) for unit in units if unit.not_tested)):
+        names.setdefault(why, []).append(name)
+    return [f"{', '.join(each)}: {why}" for why, each in names.items()]
+
+
+def _source(gpu: GpuReport) -> list[str]:
+    names = " and ".join(name.upper() for name in gpu.recorders)
+    return [f"The readings came from {names}" if names else "No source gave a reading"]
+
+
+def _advice(gpu: GpuReport) -> list[str]:
+    """The checks' warnings that the verdict leaves out."""
+    verdict = gpu.verdict
+    said = [each.message for each in (verdict.reasons + verdict.warnings if verdict else ())]
+    return [
+        f"{check.name}: {check.message}. {check.next_step}"
+        for check in gpu.checks
+        if check.result == "warning" and not any(text in (check.message or "") for text in said)
+    ]
+
+
+def _notes(named: Named, *, with_skipped: bool) -> Remarks:
+    items = [*_once_each(named, _source), *_once_each(named, _advice)]
+    items += [f"Skipped {text}" for text in _once_each(named, _skipped) if with_skipped]
+    if len(items) > MAX_NOTES:
+        items[MAX_NOTES:] = [f"And {len(items) - MAX_NOTES:,} more: --json has them all."]
+    return Remarks("Notes", [Remark("plain", item) for item in items])
+
+
+def _not_tested(named: Named) -> Remarks:
+    items = _once_each(named, lambda gpu: _skipped(gpu, gpu.stress.units if gpu.stress else ()))
+    level = min((gpu.level or 1 for _, gpu in named), default=1)
     higher = {
         1: "Level 1 makes no load: it tests no arithmetic, no memory and no speed.",
         2: "Level 2 is too short to heat a card, and runs no all-reduce.",

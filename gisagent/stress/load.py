@@ -71,6 +71,11 @@ class Load:
         return self.gpu_run.running and self.gpu_run.ready and self._began is None
 
     @property
+    def ending(self) -> Verdict | None:
+        """Why the load did not run to its end, if it did not."""
+        return self.gpu_run.ending or self._shortfall()
+
+    @property
     def errors(self) -> int | None:
         if self.totals is None:
             return None
@@ -160,7 +165,7 @@ class Load:
 
     def outcome(self) -> Outcome:
         gpu_run, totals = self.gpu_run, self.totals
-        ending = gpu_run.ending or self._shortfall()
+        ending = self.ending
         parts = [check_work(totals)] if totals else []
         self._warn_of_missed_target()
         if totals and not ending:

@@ -216,7 +216,9 @@ class Session:
         uuids = [gpu.uuid for gpu in gpus if gpu.uuid]
         self.first = node.snapshot(uuids, everything=True, wait=FIRST_ROUND_SECONDS)
         chosen = targets.choose(gpus, self.first, node.machine, named)
-        for target in map(targets.Target, gpus) if self._only_looks else chosen:
+        if self._only_looks:
+            chosen = [t if t.gpu.state == "hidden" else targets.Target(t.gpu) for t in chosen]
+        for target in chosen:
             gpu_run = GpuRun(target)
             gpu_run.observe(self.first)
             self.gpu_runs.append(gpu_run)

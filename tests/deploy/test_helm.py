@@ -207,7 +207,9 @@ def test_the_stress_job_publishes_its_verdict_to_its_nodes_daemon(
     short_tmp, monkeypatch, level, metric
 ):
     monkeypatch.delenv("GISAGENT_NODE_NAME")
-    found = rendered(f"{STRESS},stress.duration=1s,stress.diagLevel={level}")
+    # A diagnosis needs a steady load to judge the clock.
+    seconds = 12 if level else 1
+    found = rendered(f"{STRESS},stress.duration={seconds}s,stress.diagLevel={level}")
     (daemons, daemon), (jobs, job) = pod(found["DaemonSet"]), pod(found["Job"])
     assert jobs["volumes"][0]["hostPath"]["path"] == daemons["volumes"][0]["hostPath"]["path"]
     assert job["resources"] == {"limits": {"nvidia.com/gpu": 3}}

@@ -14,6 +14,7 @@ from gisagent.health.rules import BY_CODE
 from gisagent.model.connection import Connection
 from gisagent.model.report import GpuReport
 from gisagent.model.report_results import BenchResult, Rate, Reason, StressResult, Verdict
+from gisagent.stress.causes import interrupted
 from gisagent.stress.peers import bad_cards
 from gisagent.util.errors import UsageError
 
@@ -29,6 +30,7 @@ H200 = {
 T4 = {"max_sm_clock_hertz": 1590e6, "power_limit_watts": 70, "default_power_limit_watts": 70}
 NVLINKS, PCIE = Connection("nvlink", 18), Connection("host_bridge")
 MARCH = 1_773_500_000
+SHARED = Verdict("pass", (), (Reason("shared", "", ""),))
 
 
 def speeds(memory=4.22e12, host=53e9, per_clock=155, generation=5, lanes=16, **more):
@@ -141,10 +143,70 @@ def test_a_card_that_did_nothing_passes_no_check_of_its_work():
     assert {result.result for result in results} == {"skipped"}
 
 
+def changed(facts, **changes):
+    return replace(facts, gpu=replace(facts.gpu, **changes))
+
+
 def test_no_speed_is_judged_beside_a_neighbour():
-    verdict = Verdict("pass", (), (Reason("shared", "", ""),))
-    facts = card(speeds(memory=1e12, host=1e9), hertz=1e8, verdict=verdict)
+    facts = card(speeds(memory=1e12, host=1e9), hertz=1e8, verdict=SHARED)
     assert "fail" not in {result.result for result in run_checks(facts, 4)}
+
+
+def test_a_desktop_or_dcgms_diagnostic_on_the_card_hides_no_shortfall():
+    assert check(changed(card(hertz=6e8), shared=True), "clock").result == "fail"
+
+
+@pytest.mark.parametrize("value", [None, 0])
+def test_a_missing_reading_skips_its_check_by_name_and_asks_for_no_rerun(value):
+    readings = {
+        name: v for name, v in {**H200, "max_memory_clock_hertz": value}.items() if v is not None
+    }
+    found = check(card(readings=readings), "memory_speed")
+    assert (found.result, found.next_step) == ("skipped", None)
+    assert found.basis.endswith("max_memory_clock_hertz")
+
+
+@pytest.mark.parametrize(("crowded", "result"), [(False, "warning"), (True, "skipped")])
+def test_a_slice_is_not_failed_for_what_it_shares_with_other_slices(crowded, result):
+    facts = changed(card(speeds(host=27e9), hertz=1.1e9), parent_uuid="card", shared=crowded)
+    for found in (check(facts, name) for name in ("clock", "host_speed")):
+        assert (found.result, bool(found.next_step)) == (result, not crowded)
+
+
+@pytest.mark.parametrize(
+    ("fellows_lanes", "declared", "result"),
+    [(16, None, "warning"), (8, None, "pass"), (16, 8, "pass")],
+)
+def test_half_the_lanes_warn_only_beside_a_wider_fellow(fellows_lanes, declared, result):
+    own, fellow = (
+        changed(
+            card(speeds(lanes=n, host=26e9), uuid=uuid), readings={"pcie_link_width": {"max": n}}
+        )
+        for uuid, n in (("0", 8), ("1", fellows_lanes))
+    )
+    own = replace(own, cards=[own.gpu, fellow.gpu], expected=Expectations(pcie_width=declared))
+    assert check(own, "host_link").result == result
+
+
+def test_fellows_pass_only_among_the_cards_that_the_verdict_compared():
+    facts = node_of(3, lambda *_: 396e9)[0]
+    beside_a_job = [*facts.cards[:2], replace(facts.cards[2], verdict=SHARED)]
+    cases = ({}, {"cards": beside_a_job}, {"cut_short": {"2"}}, {"cut_short": {"0"}})
+    found = [check(replace(facts, **case), "fellows").result for case in cases]
+    assert found == ["pass", "skipped", "skipped", "skipped"]
+
+
+def test_slow_copies_with_a_card_in_use_count_against_no_other_card():
+    facts = node_of(2, lambda *_: 50e9)[0]
+    facts = replace(facts, cards=[facts.gpu, replace(facts.cards[1], verdict=SHARED)])
+    assert check(facts, "peers").result == "skipped"
+
+
+def test_copies_that_were_interrupted_are_no_pass():
+    facts = node_of(3, lambda *_: 396e9)[0]
+    last = replace(facts.cards[2], bench=speeds())
+    facts = changed(replace(facts, cards=[*facts.cards[:2], last]), verdict=interrupted())
+    assert check(facts, "peers").result == "skipped"
 
 
 @pytest.mark.parametrize(

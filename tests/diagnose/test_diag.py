@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 LINKED = {"nvlink_links": 18, "nvlink_links_up": 18, "crc_data_nvlink_errors": 0}
 
 
-def diag(node, *words, duration="3", **options):
+def diag(node, *words, duration="4", **options):
     done = node.run("diag", "--json", *["--duration", duration] * bool(duration), *words, **options)
     assert "Traceback" not in done.stderr
     return done.returncode, json.loads(done.stdout)
@@ -123,6 +123,12 @@ def test_level_1_starts_no_worker_and_judges_a_card_that_is_in_use(simulate):
     assert [(gpu["stress"], gpu["bench"]) for gpu in report["gpus"]] == [(None, None)] * 2
 
 
+def test_level_1_does_not_pass_another_jobs_card_that_only_dcgm_reads(simulate):
+    status, report = diag(simulate("slurm"), "-r", "1", "--minor", "0", duration="")
+    assert (status, codes(report)) == (3, {"skipped"})
+    assert "health" in having(report["gpus"][0], "skipped")
+
+
 def test_a_missing_card_fails_the_node_unless_cards_are_selected(simulate):
     node, words = simulate(ONE), ("-r", "1", "--expect-gpus", "2")
     assert failed(diag(node, *words, duration="")[1]) == [{"node"}]
@@ -132,10 +138,61 @@ def test_a_missing_card_fails_the_node_unless_cards_are_selected(simulate):
 def test_a_card_in_use_is_not_loaded_and_does_not_pass(simulate):
     node = simulate(TWO)
     node.simulation.set_load(node.cards[0].uuid, 5_000_001)
-    status, report = diag(node, duration="0.2")
+    status, report = diag(node)
     busy, idle = report["gpus"]
     assert (status, codes(busy), busy["stress"], codes(idle)) == (3, {"skipped"}, None, set())
     assert {"units", "memory", "memory_speed"} <= having(busy, "skipped")
+    assert (busy["action"], idle["action"]) == (None, "none")
+
+
+def test_a_named_card_in_use_is_loaded_and_does_not_pass_without_its_speeds(simulate):
+    node = simulate(ONE)
+    node.simulation.set_load(node.cards[0].uuid, 5_000_001)
+    status, report = diag(node, "--nvml", "0", duration="0.2")
+    (gpu,) = report["gpus"]
+    assert (status, codes(gpu)) == (3, {"untested"})
+    assert {"units", "memory"} <= having(gpu, "pass")
+
+
+def test_a_card_on_which_a_job_starts_gets_no_further_load(simulate):
+    node = simulate(ONE)
+    with running(node) as run:
+        run.wait_for("speeds")
+        node.simulation.set_load(node.cards[0].uuid, 5_000_001)
+        status, report = run.finish()
+    assert (status, codes(report), report["gpus"][0]["stress"]) == (3, {"skipped"}, None)
+
+
+def test_a_load_too_short_to_show_the_clock_is_no_pass(simulate, serve):
+    node = simulate(ONE)
+    daemon = serve()
+    status, report = diag(node, duration="0.2")
+    (reason,) = report["verdict"]["reasons"]
+    assert (status, reason["code"]) == (3, "untested")
+    assert reason["message"].endswith("power, clock")
+    assert daemon.scrape().labels("diag_action")["action"] == "test_again"
+
+
+def test_a_workstations_desktop_and_persistence_mode_are_notes_and_said_once(simulate):
+    cards = [{"model": "rtx4090"}, {"model": "rtx3090", "readings": {"pcie_link_width": 8}}]
+    node = simulate({"cards": cards, "readings": {"persistence_mode": 0}})
+    node.simulation.set_load(node.cards[0].uuid, 5_000_001, 0.05, compute=False)
+    done = node.run("diag")
+    assert (done.returncode, "Reasons" in done.stdout) == (0, False)
+    for note in (
+        "persistence mode is off",
+        "used for graphics",
+        "The readings came from NVML",
+        "Skipped history: it has no earlier pass",
+    ):
+        assert done.stdout.count(note) == 1
+
+
+def test_the_advice_names_no_option_that_diag_lacks(simulate):
+    node = simulate(ONE)
+    node.simulation.inject("reading", name="power_watts", value=200)
+    (warning,) = diag(node)[1]["verdict"]["warnings"]
+    assert (warning["code"], "--" in warning["next_step"]) == ("low_power", False)
 
 
 def test_an_interrupted_diagnosis_is_inconclusive(simulate):
@@ -147,10 +204,22 @@ def test_an_interrupted_diagnosis_is_inconclusive(simulate):
     assert codes(report) <= {"interrupted", "no_work"}
 
 
+def test_a_load_that_is_interrupted_passes_none_of_its_checks(simulate, serve):
+    node = simulate(ONE)
+    daemon = serve()
+    with running(node, "-r", "4") as run:
+        daemon.until(lambda scrape: scrape.value("stress_progress_ratio"))
+        run.process.send_signal(signal.SIGINT)
+        status, report = run.finish()
+    (reason,) = report["verdict"]["reasons"]
+    assert (status, reason["code"], reason["next_step"]) == (3, "interrupted", "Run it again.")
+    assert {"units", "memory", "load", "fellows"} <= having(report["gpus"][0], "skipped")
+
+
 def test_the_daemon_exports_it_drains_the_card_and_remembers_its_speed(simulate, serve):
     node = simulate(ONE)
     daemon = serve()
-    assert diag(node, duration="0.2")[0] == 0
+    assert diag(node)[0] == 0
     node.simulation.inject("worker_fault", fault="memory")
     assert diag(node, duration="0.2")[0] == node.run("health").returncode == 1
     assert diag(node, "-r", "1", duration="")[0] == 1
@@ -161,7 +230,7 @@ def test_the_daemon_exports_it_drains_the_card_and_remembers_its_speed(simulate,
 
     node.simulation.clear_fault()
     node.simulation.inject("worker_slow", name="memory", ratio=0.93)
-    status, report = diag(node, duration="0.5")
+    status, report = diag(node)
     assert (status, having(report["gpus"][0], "warning")) == (0, {"history"})
     assert "7% lower than in" in report["verdict"]["warnings"][0]["message"]
     assert node.run("health").returncode == 0
@@ -199,13 +268,23 @@ def test_a_terminal_gets_a_progress_bar(simulate):
 
 @pytest.mark.torch
 def test_level_4_adds_hot_speeds_products_every_pattern_an_all_reduce_and_swings(simulate):
-    status, report = diag(simulate({**TWO, "readings": LINKED}), "-r", "4", "--pulse")
+    node = simulate({**TWO, "readings": LINKED})
+    status, report = diag(node, "-r", "4", "--pulse", duration="12")
     assert (status, report["verdict"]["warnings"]) == (0, [])
     for gpu in report["gpus"]:
-        assert {"memory_speed_hot", "all_reduce", "peers"} <= having(gpu, "pass")
+        assert {"clock", "memory_speed_hot", "all_reduce", "peers"} <= having(gpu, "pass")
         assert (gpu["stress"]["memory_passes"], gpu["stress"]["pulsed"]) == (56, False)
         assert gpu["stress"]["products_checked"] > 0
         assert gpu["bench"]["all_reduce_bytes_per_second"]["engine"] == "torch"
+
+
+@pytest.mark.torch
+def test_a_card_that_has_failed_is_left_out_of_the_all_reduce(simulate):
+    node = simulate(THREE)
+    node.simulation.inject("worker_fault", node.cards[0].uuid, fault="flip")
+    bad, *sound = diag(node, "-r", "3")[1]["gpus"]
+    assert "all_reduce" in having(bad, "skipped")
+    assert ["all_reduce" in having(gpu, "pass") for gpu in sound] == [True, True]
 
 
 def reduced(settings):

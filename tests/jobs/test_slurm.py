@@ -316,7 +316,7 @@ def test_burn_in_judges_each_node_and_never_passes_an_untested_one(cluster, work
 
 def test_burn_in_runs_diag_on_a_drained_node_too_and_merges_the_results(cluster, work):
     cluster.run("scontrol", "update", "NodeName=node2", "State=DRAIN", "Reason=test", uid=0)
-    words = ("--diag", "2", "--drained", "gpu", "1", "out", "--duration", "1s")
+    words = ("--diag", "2", "--drained", "gpu", "1", "out", "--duration", "4s")
     done = cluster.run(DEPLOY / "burn-in.sh", *words, cwd=work, uid=0)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "node1 passed\nnode2 passed" in done.stdout

@@ -19,7 +19,8 @@ def collect_diag(inputs: ScrapeInputs) -> Iterator[Metric]:
         "gisagent_diag_level", "uuid", "Level of the last diagnosis, from 1 to 4.",
         ((uuid, run.get("level")) for uuid, run in runs))
     yield metric(
-        "gisagent_diag_action", "uuid action", "1 for the action that the last diagnosis asks for.",
+        "gisagent_diag_action", "uuid action",
+        "1 for the action that the last diagnosis asks for; test_again if it was inconclusive.",
         ((uuid, run["action"], 1) for uuid, run in runs if "action" in run))
     yield metric(
         "gisagent_diag_check", "uuid check result",
