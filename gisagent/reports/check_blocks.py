@@ -12,7 +12,6 @@ from gisagent.util.words import UNKNOWN, natural, plural, quantity, scaled, some
 # More cards than this get a row each, and not a column.
 MAX_COLUMNS, MAX_ROWS, SHORT_LINKS = 8, 64, 4
 MAX_NOTES = 12
-_RESULTS = {"pass": "pass", "warning": "warning", "fail": "FAIL", "skipped": "skipped"}
 _NEVER_TESTED = "the L1 and texture caches, the video engines, the network, and links between nodes"
 
 Named = Sequence[tuple[str, GpuReport]]
@@ -38,14 +37,14 @@ def check_summary(report: Report, *, full: bool) -> Iterator[Block]:
     # One card's table gives the reason beside each skipped check, and the full form lists them.
     yield _notes(named, with_skipped=len(named) > 1 and not full)
     if len(named) == 1:
-        yield _figures(*named[0])
+        yield _figures(*named[0], full)
     elif len(report.hosts) > 1 or len(named) > MAX_COLUMNS:
         yield _by_card(named)
     elif named:
-        yield _by_check(sorted(named, key=lambda each: natural(each[0])))
+        yield _by_check(sorted(named, key=lambda each: natural(each[0])), full)
     if full:
         yield from _links(named, MAX_ROWS)
-        yield from (_figures(*each) for each in named[:MAX_ROWS] if len(named) > 1)
+        yield from (_figures(*each, full) for each in named[:MAX_ROWS] if len(named) > 1)
         yield _not_tested(named)
 
 
@@ -54,8 +53,13 @@ def _title(named: Named) -> str:
     return f"Checks of level {', '.join(levels)}" if levels else "Checks"
 
 
-def _by_check(named: Named) -> Table:
-    results = [{check.name: _RESULTS[check.result] for check in gpu.checks} for _, gpu in named]
+def _result(check: CheckResult, full: bool) -> str:
+    """The page colors a failure by its word, and a terminal shows it in capitals."""
+    return "FAIL" if check.result == "fail" and not full else check.result
+
+
+def _by_check(named: Named, full: bool) -> Table:
+    results = [{check.name: _result(check, full) for check in gpu.checks} for _, gpu in named]
     names = dict.fromkeys(name for each in results for name in each)
     rows = [[name, *(each.get(name, UNKNOWN) for each in results)] for name in names]
     header = ["Check", *(label for label, _ in named)]
@@ -68,10 +72,12 @@ def _by_card(named: Named) -> Table:
     def having(gpu: GpuReport, result: str) -> str:
         return some([check.name for check in gpu.checks if check.result == result], 4)
 
+    mixed = len({gpu.level for _, gpu in named}) > 1
     rows = [
         [
             label,
             gpu.serial or "",
+            str(gpu.level or UNKNOWN) if mixed else "",
             gpu.verdict.result if gpu.verdict else UNKNOWN,
             having(gpu, "fail"),
             having(gpu, "warning"),
@@ -81,14 +87,14 @@ def _by_card(named: Named) -> Table:
     ]
     rest = len(named) - MAX_ROWS
     caption = f"And {rest:,} more, none worse: --format csv has them all." if rest > 0 else ""
-    header = ["GPU", "Serial", "Verdict", "Failed", "Warnings", "Action"]
-    return without_empty_columns(Table(_title(named), header, rows, 6, caption=caption), "")
+    header = ["GPU", "Serial", "Level", "Verdict", "Failed", "Warnings", "Action"]
+    return without_empty_columns(Table(_title(named), header, rows, 7, caption=caption), "")
 
 
-def _figures(label: str, gpu: GpuReport) -> Table:
+def _figures(label: str, gpu: GpuReport, full: bool) -> Table:
     def cells(check: CheckResult) -> list[str]:
         figures = (quantity(each, check.unit) for each in (check.value, check.expected))
-        return [check.name, _RESULTS[check.result], *figures, check.basis]
+        return [check.name, _result(check, full), *figures, check.basis]
 
     header = ["Check", "Result", "Value", "Expected", "Basis"]
     footer = ["Action", _action(gpu), "", "", ""]
