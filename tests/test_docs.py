@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from gisagent.diagnose.checks import CHECKS
 from gisagent.settings import ROWS
 from gisagent.stress.worker.builtin.units import UNITS
 from tests.support import ROOT, check_golden
@@ -67,3 +68,8 @@ def test_the_table_of_units_is_current():
         for unit in UNITS.values()
     )
     check_table("engine.md", "units", f"| Unit | Work | From capability |\n|---|---|---|\n{rows}")
+
+
+def test_the_table_of_diags_checks_is_current():
+    rows = "".join(f"| `{check.name}` | {check.level} | {check.help} |\n" for check in CHECKS)
+    check_table("diag.md", "checks", f"| Check | From level | Tests |\n|---|---|---|\n{rows}")

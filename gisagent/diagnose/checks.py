@@ -144,7 +144,8 @@ def _software(test: Callable[[Host], CheckResult], text: str, advice: bool = Fal
 # fmt: off
 CHECKS = (
     Check("health", 1, "The rules of `gisagent health`, before and during the run", _health),
-    Check("node", 1, "Problems of the whole node, such as a missing card", _node),
+    Check("node", 1, "Problems of the whole node, such as a missing card; not with a selector",
+          _node),
     _software(software.device_permissions,
               "This process may open the card's device file and `/dev/nvidiactl`"),
     _software(software.device_count, "It may open a device file for every card that NVML counts"),
@@ -159,7 +160,7 @@ CHECKS = (
     Check("units", 2, "Every unit of every SM, and from level 3 torch's products", _units,
           ("wrong_result", "wrong_reference"), "replace"),
     Check("memory", 2, "All the free memory", _memory, ("memory_error",), "replace"),
-    Check("load", 2, "It bears the full load", _load,
+    Check("load", 2, "The full load ends with no hang, CUDA error or overheating", _load,
           ("hang", "cuda_error", "max_temp", "lost", "unresponsive")),
     Check("power", 2, "The load reaches its power limit", _power),
     Check("clock", 2, "The clock that it holds under that load", speed_checks.clock),
