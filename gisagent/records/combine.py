@@ -60,8 +60,7 @@ def combine(recordings: Sequence[GpuReport], *, errors: bool = True) -> GpuRepor
         t / g.seconds if g.seconds and t < g.seconds - ROUNDING_SECONDS else 1 for t, g in beyond
     ]
     verdicts = [gpu.verdict for gpu in gpus if gpu.verdict]
-    # The results are those of the run that decides the verdict: the latest of the worst.
-    run = min(reversed(gpus), key=lambda g: WORST_FIRST.index(g.verdict.result) if g.verdict else 3)
+    run = min(reversed(gpus), key=_decisiveness)
     health = worst_health([gpu.health for gpu in gpus])
     if health.state == "unknown" and any(gpu.samples for gpu in gpus):
         # One recording may have seen what another missed. The counts decide.
@@ -98,6 +97,11 @@ def combine(recordings: Sequence[GpuReport], *, errors: bool = True) -> GpuRepor
     )
     gpu = _with_share(_with_figures(gpu, gpus, errors), gpus, new)
     return replace(gpu, estimated_flops_per_second=flops_of(gpu)) if gpu.work else gpu
+
+
+def _decisiveness(gpu: GpuReport) -> tuple[int, int]:
+    """The results are those of the worst run; of equals, the highest level; then the latest."""
+    return WORST_FIRST.index(gpu.verdict.result) if gpu.verdict else 3, -(gpu.level or 0)
 
 
 def _with_figures(gpu: GpuReport, gpus: Sequence[GpuReport], errors: bool) -> GpuReport:

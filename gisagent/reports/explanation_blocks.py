@@ -10,6 +10,7 @@ from gisagent.reports.usage_blocks import in_units
 from gisagent.util.words import duration, percent, plural, scaled, size
 
 MAX_PROCESS_ROWS = 8
+_BUDGET = "Where the time went"
 _TONES: dict[str, Tone] = {"compute": "good", "unknown": "plain", "hung": "bad"}
 _ROLES = {"gpu_process": "uses a GPU", "worker": "worker", "other": "other"}
 # The first reading of a job always comes a little late.
@@ -37,7 +38,10 @@ def budget_block(report: Report) -> Iterator[Block]:
         ]
         for key, name, share in parts
     ]
-    yield Table("Where the time went", ["Part", "Time", "GPU-hours", "Share"], rows)
+    if rows[1:]:
+        yield Table(_BUDGET, ["Part", "Time", "GPU-hours", "Share"], rows)
+    else:
+        yield Remarks(_BUDGET, [Remark("plain", "{}: all {} ({} GPU-hours).".format(*rows[0]))])
 
 
 def bottleneck_block(report: Report) -> Iterator[Block]:

@@ -31,7 +31,7 @@ from gisagent.reports.result_blocks import (
     verdict_line,
 )
 from gisagent.reports.strips import budget_strip
-from gisagent.reports.text import SIMULATED
+from gisagent.reports.text import SIMULATED, place_of_rankings
 from gisagent.reports.usage_blocks import group_block, group_title, phase_blocks, run_blocks
 from gisagent.util.text import printable
 from gisagent.util.words import duration, percent, plural, size
@@ -56,10 +56,11 @@ def as_html(
     if len(reports) > 1:
         links = (f'<a href="#job{n}">{text_html(title(r))}</a>' for n, r in enumerate(reports))
         body.append(f"<nav>{''.join(links)}</nav>")
+    jobs = [f'<article id="job{n}">{"".join(_job(r))}</article>' for n, r in enumerate(reports)]
     if rankings:
-        ranked = _sections(ranking_blocks(rankings))
-        body.append(f"<article><h1>Across the nodes</h1>{ranked}</article>")
-    body += (f'<article id="job{n}">{"".join(_job(r))}</article>' for n, r in enumerate(reports))
+        ranked = f"<h1>Across the nodes</h1>{_sections(ranking_blocks(rankings))}"
+        jobs.insert(place_of_rankings(reports), f"<article>{ranked}</article>")
+    body += jobs
     page = (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'

@@ -21,7 +21,7 @@ from gisagent.util.text import printable
 _JOB = ("id", "name", "kind", "user", "cluster", "restart", "exit_code", "signal", "complete")
 _STRESS = ("dtype", "flops_per_second", "load_power_watts", "products_checked", "wrong_results")
 _DTYPES = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8")
-# Paths into a GPU's report. New columns go at the end.
+# Paths into a GPU's report. New columns go at the end of `COLUMNS`, so that none moves.
 _GPU = (
     *("host", "uuid", "bus_id", "name", "parent_uuid", "state"),
     *(f"index.{row.name}" for row in fields(Indices)),
@@ -40,12 +40,13 @@ _GPU = (
     *(f"bench.{n}_bytes_per_second.value" for n in ("memory", "host_to_device", "device_to_host")),
     *("energy_seconds", "estimated", "unseen_seconds"),
     *("serial", "vbios", "driver_version"),
-    *("stress.builtin_dtype", "stress.builtin_flops_per_second", "level", "action"),
 )
-_EXPLAINED = (
-    ("estimated_flops_per_second", ""),
-    *((f"work.seconds.{part}", "_seconds") for part in TIME_PARTS),
-)
+_LATER_GPU = {
+    "stress_builtin_dtype": "stress.builtin_dtype",
+    "stress_builtin_flops_per_second": "stress.builtin_flops_per_second",
+    **{name: name for name in ("level", "action", "estimated_flops_per_second")},
+    **{f"{part}_seconds": f"work.seconds.{part}" for part in TIME_PARTS},
+}
 # Where a cell would start like a formula, also for a spreadsheet that splits at ";" or a tab.
 _FORMULA = re.compile(r'(^|[;\t])(?=[\s"]*[-=+@])')
 COLUMNS = (
@@ -54,16 +55,17 @@ COLUMNS = (
     *(path.removesuffix(".value").replace(".", "_") for path in _GPU),
     *(f"job_{name}" for name in (*SLURM_LABELS, "labels", "command", "part_of", "running", "runs")),
     "unused",
+    *_LATER_GPU,
     "job_bottleneck",
-    *(path.replace(".seconds", "").replace(".", "_") + unit for path, unit in _EXPLAINED),
 )
 _GROUP = (
     *("key", "name", "part_of", "jobs", "runs", "exit_codes"),
     *("start_timestamp_seconds", "end_timestamp_seconds", "gpu_count", "gpu_seconds"),
     *("idle_gpu_seconds", "utilization_ratio", "sm_activity_ratio", "max_memory_used_bytes"),
-    *("energy_joules", "estimated", "unseen_seconds", "bottleneck", "bottlenecks"),
+    *("energy_joules", "estimated", "unseen_seconds"),
 )
-GROUP_COLUMNS = (*_GROUP, "is_total", "simulated", *SLURM_LABELS, "labels")
+_LATER_GROUP = ("bottleneck", "bottlenecks")
+GROUP_COLUMNS = (*_GROUP, "is_total", "simulated", *SLURM_LABELS, "labels", *_LATER_GROUP)
 
 
 def as_csv(reports: Sequence[Report]) -> str:
@@ -91,6 +93,7 @@ def group_rows(table: GroupTable, *, with_total: bool = False) -> Iterator[Row]:
     for group in (*table.groups, total) if with_total else table.groups:
         figures = map(flat, attrgetter(*_GROUP)(group))
         cells = (*figures, group is total, table.simulated, *_label_cells(group.labels))
+        cells += tuple(map(flat, attrgetter(*_LATER_GROUP)(group)))
         yield dict(zip(GROUP_COLUMNS, cells, strict=True)) | label_cells(group.labels, keys)
 
 
@@ -118,8 +121,8 @@ def _gpu_cells(reports: Sequence[Report], keys: Sequence[str]) -> Iterator[list[
         for gpu in report.gpus or [None]:
             unused = gpu and gpu.uuid in report.unused_gpus
             cells = [*before, *(_at(gpu, path) for path in paths), *after, unused]
-            explained = (_at(gpu, path.split(".")) for path, _ in _EXPLAINED)
-            yield [*cells, report.bottleneck and report.bottleneck.code, *explained, *labels]
+            cells += (_at(gpu, path.split(".")) for path in _LATER_GPU.values())
+            yield [*cells, report.bottleneck and report.bottleneck.code, *labels]
 
 
 def _label_cells(labels: Mapping[str, str]) -> list[object]:

@@ -40,10 +40,16 @@ def as_text(
     ]
     if rankings:
         head = ["Across the nodes", "=" * 16, *([SIMULATED] if reports[0].simulated else [])]
-        parts.insert(0, _paragraphs([head, *map(_block, ranking_blocks(rankings))]))
+        ranked = _paragraphs([head, *map(_block, ranking_blocks(rankings))])
+        parts.insert(place_of_rankings(reports), ranked)
     if table:
         parts.insert(0, table_text(table))
     return "\n".join(parts)
+
+
+def place_of_rankings(reports: Sequence[Report]) -> int:
+    """Before the jobs, unless there is a diagnosis: its bad cards come first."""
+    return len(reports) if any(report.job.kind == "diag" for report in reports) else 0
 
 
 def table_text(table: GroupTable, most: int | None = None) -> str:

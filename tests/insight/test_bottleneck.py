@@ -309,7 +309,7 @@ def test_every_format_shows_the_explanation_and_a_process_name_stays_text():
     assert job["bottleneck"]["code"] == "input" and "series" not in job["host_usage"]
     header, row = (line.split(",") for line in render([report], "csv").splitlines())
     cells = dict(zip(header, row, strict=True))
-    assert (cells["job_bottleneck"], cells["work_startup_seconds"]) == ("input", "12.0")
+    assert (cells["job_bottleneck"], cells["startup_seconds"]) == ("input", "12.0")
 
 
 def test_the_manual_lists_the_causes():

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gisagent.insight.explain import job_reports
+from gisagent.model import explanation
 from gisagent.model import report as model
 from gisagent.model import report_results as results
 from gisagent.records.files import MAX_RECORD_BYTES, read_records
@@ -42,13 +43,13 @@ def test_a_record_of_format_1_opens_whole(path):
 
 
 def test_every_key_of_a_report_is_in_the_manual():
-    manual = set(
-        re.findall(
-            r"\w+", " ".join(re.findall(r"`[^`\n]+`", (ROOT / "docs/reports.md").read_text()))
-        )
-    )
+    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("reports", "slow-jobs"))
+    manual = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", pages))))
     kinds = [
-        k for m in (model, results) for k in vars(m).values() if hasattr(k, "__dataclass_fields__")
+        k
+        for m in (model, results, explanation)
+        for k in vars(m).values()
+        if hasattr(k, "__dataclass_fields__")
     ]
     assert {row.name for kind in kinds for row in fields(kind)} - manual == set()
 

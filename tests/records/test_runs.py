@@ -58,7 +58,7 @@ def test_the_runs_of_one_allocation_each_keep_their_name_labels_and_exit_code():
         ("bs64", "64", 0, 3_000),
     ]
     assert (job.job.name, job.job.labels, job.job.exit_code) == ("bs32, bs4096, bs64", SLURM, 1)
-    assert "bs4096 bs=4096 1 10.0 s 90% 10.0 GiB 3.00 kJ" in words(job)
+    assert "bs4096 bs=4096 1 unknown 10.0 s 90% 10.0 GiB 3.00 kJ" in words(job)
 
 
 def test_a_report_that_was_merged_before_keeps_its_runs():

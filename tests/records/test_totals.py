@@ -175,7 +175,9 @@ def test_an_idle_gpu_is_named():
         return lambda gpu: steady(time) | {"utilization_ratio": gpu.index.nvml == 0 or time > 94}
 
     [finding] = record(range(101), readings, cards=[card(0), card(1)]).findings
-    assert finding.message == "GPU 1 was allocated and idle for 94% of the job."
+    assert finding.message == (
+        "GPU 1 was allocated and idle for 94% of the job, 1 min 34 s of it before its work began."
+    )
 
 
 @pytest.mark.case("J5")

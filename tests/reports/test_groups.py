@@ -80,10 +80,10 @@ def test_the_text_is_one_table_with_a_total(report):
     lines = list(map(words, report("--by", "User").stdout.splitlines()))
     assert [line for line in lines if line.strip("-= ")] == [
         "4 jobs by user",
-        "User Exit codes Jobs GPU-hours Idle GPU-hours Utilization Peak memory kWh",
-        "ada 0, 1 2 0.20 0.10 45% 10.0 GiB 0.060",
-        "bob 0 (2x) 2 0.11 0.00 90% 10.0 GiB 0.033",
-        "Total 0 (3x), 1 4 0.31 0.10 61% 10.0 GiB 0.093",
+        "User Exit codes Bottleneck Jobs GPU-hours Idle GPU-hours Utilization Peak memory kWh",
+        "ada 0, 1 unknown 2 0.20 0.10 45% 10.0 GiB 0.060",
+        "bob 0 (2x) unknown 2 0.11 0.00 90% 10.0 GiB 0.033",
+        "Total 0 (3x), 1 unknown 4 0.31 0.10 61% 10.0 GiB 0.093",
         "kWh is the GPUs' energy only. Peak memory is that of one GPU.",
     ]
 
@@ -152,7 +152,7 @@ def test_bad_input_is_refused_with_a_next_step(report, flags, message):
 def test_a_folder_of_several_jobs_shows_the_table_first(report):
     text, page = report().stdout, report("--format", "html").stdout
     assert text.startswith(report("--by", "job").stdout)
-    assert "3_1 train lr=3e-4 1 0.10 0.10 0% 10.0 GiB 0.030" in words(text)
+    assert "3_1 train lr=3e-4 1 unknown 0.10 0.10 0% 10.0 GiB 0.030" in words(text)
     assert "Job 3_1 (train)" in text
     assert "Slurm job 11, array task 3_1, account lab, partition gpu" in words(text)
     assert page.index("4 jobs by job") < page.index("<h1>Job 3_0")
