@@ -57,7 +57,7 @@ Place = str | os.PathLike[str]
 def load(
     *paths: Place | Iterable[Place],
     job: str | int | Iterable[str | int] | None = None,
-    since: str | datetime.date | None = None,
+    since: str | datetime.date | datetime.timedelta | None = None,
 ) -> "JobReports":
     """The jobs in these records and folders (default: this one), as `gisagent report` merges them.
 
@@ -72,6 +72,8 @@ def load(
     job_ids = [] if job is None else [parse_job_id(str(each)) for each in parsers.as_list(job)]
     if not places or (job is not None and not job_ids):
         raise UsageError("load() was given an empty list. Name at least one path or job.")
+    if isinstance(since, datetime.timedelta):
+        since = f"{since.total_seconds():f}s"
     jobs = select_jobs(
         [found for place in places for found in _matches(parsers.path(os.fspath(place)))],
         log_warning,
@@ -84,5 +86,5 @@ def load(
 
 def _matches(path: Path) -> list[Path]:
     """No shell has expanded a pattern such as sweep-*/."""
-    found = [] if os.path.exists(path) else sorted(glob.glob(str(path)))
+    found = [] if os.path.exists(path) else sorted(glob.glob(str(path), recursive=True))
     return list(map(Path, found)) or [path]

@@ -16,12 +16,15 @@ from gisagent.records.totals.phases import MAX_NAME_CHARACTERS, MAX_PHASES, Phas
 from gisagent.util.errors import UsageError
 from gisagent.util.processes import detached
 from gisagent.util.text import quoted
+from gisagent.util.threads import finishes, in_background
 
 # Not the warnings module, which a program may have told to raise.
 _log = logging.getLogger("gisagent")
 
 # Longer than all the deadlines of the driver and of DCGM: only a dead file server outlasts it.
 REPORT_SECONDS = 90.0
+# Far longer than it takes to make a report from totals that nobody has locked.
+FORKED_REPORT_SECONDS = 2.0
 # A phase's ends are read at once: this many in a row, and after that one in each interval.
 EARLY_READINGS = 8
 _PAST_PHASE_LIMITS = (
@@ -43,7 +46,7 @@ class ThreadRecorder:
         self._began: float | None = None
         self._ended, self._ended_by = 0.0, ""
         self._phases = PhaseTotals()
-        self._past_limits = False
+        self._past_limits = self._missed_a_phase = False
         self._entering = threading.Lock()
         self._started, self._left, self._finished = (threading.Event() for _ in range(3))
         # A queue, unlike an event, is safe to use from a signal handler.
@@ -53,6 +56,10 @@ class ThreadRecorder:
     @property
     def has_started(self) -> bool:
         return self._pid is not None
+
+    @property
+    def is_recording(self) -> bool:
+        return self._is_ours() and not self._left.is_set()
 
     def start(self, patience: float) -> None:
         self._pid = os.getpid()
@@ -70,29 +77,27 @@ class ThreadRecorder:
             raise self._refusal
 
     def stop(self, patience: float, ended_by: str) -> None:
-        if self._is_ours() and not self._left.is_set():
+        if self.is_recording:
             self._ended_by = ended_by
             self._leave()
             self._finished.wait(patience)
 
     def report(self) -> Report:
-        if self._is_ours():
-            (self._finished if self._left.is_set() else self._started).wait(REPORT_SECONDS)
-        if self._report is None and self._failure:
-            return self._nothing(self._failure)
-        if self._report is None and self._recorder is not None:
-            if self._is_ours() and self._phases.awaits_reading:
-                self._recorder.read_early()
-            return self._recorder.report()
-        return self._report or self._nothing("the recording has not begun")
-
-    def enter_phase(self, name: str) -> str:
-        """Returns the name that it is counted under."""
         if not self._is_ours():
-            return name
-        if self._left.is_set():
-            log_warning(f"the phase {quoted(name)} is not recorded: the recording has ended.")
-            return name
+            return self._report or self._as_of_the_fork()
+        (self._finished if self._left.is_set() else self._started).wait(REPORT_SECONDS)
+        if self._report is None and self._recorder is not None and self._phases.awaits_reading:
+            self._recorder.read_early()
+        return self._so_far()
+
+    def enter_phase(self, name: str) -> str | None:
+        """Returns the name that it is counted under, or None if it is not counted."""
+        if not self.is_recording:
+            # Once, because a phase may wrap every step. In a worker, phases are no mistake.
+            if self._is_ours() and not self._missed_a_phase:
+                self._missed_a_phase = True
+                log_warning(f"the phase {quoted(name)} is not recorded: the recording has ended.")
+            return None
         counted_as = self._phases.enter(name)
         if counted_as != name and not self._past_limits:
             self._past_limits = True
@@ -104,6 +109,18 @@ class ThreadRecorder:
         if self._is_ours():
             self._phases.leave(name)
             self._ask_for_reading()
+
+    def _so_far(self) -> Report:
+        if self._report is None and self._recorder is not None and not self._failure:
+            return self._recorder.report()
+        return self._report or self._nothing(self._failure or "the recording has not begun")
+
+    def _as_of_the_fork(self) -> Report:
+        """A lock that another thread held at the fork is never released here."""
+        made = in_background(self._so_far)
+        if finishes(made, time.monotonic() + FORKED_REPORT_SECONDS) and not made.exception():
+            return made.result()
+        return self._empty("this process is a fork. Ask the one that started the recording.")
 
     def _is_ours(self) -> bool:
         """A forked worker has neither our threads nor our children."""
@@ -169,11 +186,18 @@ class ThreadRecorder:
         self._finished.set()
 
     def _nothing(self, cause: object) -> Report:
-        settings, notes = self.plan.settings, (f"Nothing was recorded: {cause}",)
-        report = Report(self.plan.job, settings.simulated, hosts=(settings.host,), notes=notes)
         # Their times need no GPU.
-        phases = self._phases.report((), "", report.job.task, time.time() - time.monotonic())
-        return replace(report, runs=(Run(job=report.job),), phases=tuple(phases))
+        phases = self._phases.report((), "", self.plan.job.task, time.time() - time.monotonic())
+        return replace(self._empty(cause), phases=tuple(phases))
+
+    def _empty(self, cause: object) -> Report:
+        job, settings, notes = (
+            self.plan.job,
+            self.plan.settings,
+            (f"Nothing was recorded: {cause}",),
+        )
+        hosts = (settings.host,)
+        return Report(job, settings.simulated, hosts=hosts, notes=notes, runs=(Run(job=job),))
 
 
 def log_warning(text: str) -> None:

@@ -2,10 +2,14 @@
 
 import atexit
 import contextlib
+import difflib
+import functools
+import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -29,6 +33,7 @@ if TYPE_CHECKING:
 WAIT_SECONDS, LONGEST_SECONDS = 2.0, 10.0
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_KEYWORDS = ("job_id", "name", "labels", "output", "interval", "dcgm_group")
 Selected = int | str | list[int] | list[str] | tuple[int | str, ...] | range
 
 
@@ -69,7 +74,9 @@ def track(
     if callable(job_id):
         given: Any = {"interval": interval, "dcgm_group": dcgm_group, **selector}
         return track(name=name, labels=labels, output=output, **given)(job_id)
-    settings = load_settings({"interval": interval, "dcgm_group": dcgm_group})
+    for keyword in selector:
+        if meant := difflib.get_close_matches(keyword, _KEYWORDS, n=1, cutoff=0.7):
+            raise UsageError(f"track() takes no {quoted(keyword)}. Did you mean '{meant[0]}'?")
     chosen = Selector.parse({kind: parsers.as_list(value) for kind, value in selector.items()})
     if selector and not chosen:
         raise UsageError("track() was given an empty list of GPUs. Leave it out to record all.")
@@ -80,24 +87,38 @@ def track(
     if not isinstance(output, str | os.PathLike | None):
         raise UsageError(f"output={quoted(output)} is not a path. Name a folder.")
     folder = None if output is None else parsers.path(os.fsdecode(output) or ".").absolute()
+    options = {"interval": interval, "dcgm_group": dcgm_group}
+    return TrackedJob(functools.partial(_plan, job_id, name, checked, chosen, folder, options))
 
-    def plan(default_name: str | None) -> Plan:
-        job = as_torchrun_rank(with_labels(identify(job_id, name or default_name), checked))
-        # A block is this process's own: it expects no record of the Slurm job's other nodes.
-        return Plan(settings, replace(job, nodes=()), chosen, folder)
 
-    return TrackedJob(plan)
+def _plan(
+    job_id: str | None,
+    name: str | None,
+    labels: Mapping[str, str],
+    selector: Selector,
+    folder: Path | None,
+    options: Mapping[str, Any],
+    default_name: str | None,
+) -> Plan:
+    """Made for each recording: a decorated function may be sent to another node, and run there."""
+    job = as_torchrun_rank(with_labels(identify(job_id, name or default_name), labels))
+    # A block is this process's own: it expects no record of the Slurm job's other nodes.
+    return Plan(load_settings(options), replace(job, nodes=()), selector, folder)
 
 
 class TrackedJob:
     """What `track` returns: a context manager, a decorator, or a pair of `start` and `stop`."""
 
-    def __init__(self, plan: Callable[[str | None], Plan]) -> None:
-        """``plan`` takes the name for a job that was given none."""
-        self._plan = plan
+    def __init__(self, plan: Callable[[str | None], Plan], in_use: bool = False) -> None:
+        """``plan`` takes the name for a job that was given none.
+
+        ``in_use``: another process may be recording it, so a phase before the start is no error.
+        """
+        self._plan, self._in_use = plan, in_use
         # Made now, so that bad usage is refused where it is written.
         self._recorder = ThreadRecorder(plan(None))
-        self._calls, self._calls_lock = 0, threading.RLock()
+        self._calls = 0
+        self._locks: dict[int, threading.RLock] = {}
 
     @property
     def report(self) -> "JobReport":
@@ -121,24 +142,21 @@ class TrackedJob:
         self._end()
         return self.report
 
-    @contextlib.contextmanager
-    def phase(self, name: object, *, synchronize: bool = True) -> Iterator[None]:
+    @overload
+    def phase(self, name: Function, /) -> Function: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def phase(self, name: object, *, synchronize: bool = True) -> "PhaseBlock": ...
+
+    def phase(self, name: object, *, synchronize: bool = True) -> Any:
         """Total the time in this block under ``name``. Phases may repeat, nest and overlap.
 
         If torch has started CUDA, each end waits for its kernels, unless ``synchronize`` is false.
+        It also decorates a function, which gives its own name to a bare ``@job.phase``.
         """
-        self._require_started("recording for a phase")
-        recorder = self._recorder
-        if synchronize:
-            synchronize_cuda()
-        counted_as = recorder.enter_phase(storable(str(name)))
-        try:
-            yield
-            # Not after an error: the kernels may never end, and Ctrl-C must work.
-            if synchronize:
-                synchronize_cuda()
-        finally:
-            recorder.leave_phase(counted_as)
+        if inspect.isfunction(name):
+            return PhaseBlock(self._phase_recorder, name.__name__, synchronize)(name)
+        return PhaseBlock(self._phase_recorder, storable(str(name)), synchronize)
 
     def __enter__(self) -> "TrackedJob":
         if self._recorder.has_started:
@@ -159,25 +177,55 @@ class TrackedJob:
         name = getattr(function, "__name__", None)
         decorated = within(lambda: self._call(name), function)
         decorated.job = self  # type: ignore[attr-defined]
+        self._in_use = True
         return decorated
 
     def __repr__(self) -> str:
         return f"<gisagent.track() of job {quoted(shown_id(self._recorder.plan.job))}>"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A recording stays in its process. A copy in another can make recordings of its own."""
+        return TrackedJob, (self._plan, self._in_use or self._recorder.has_started)
+
+    def __copy__(self) -> "TrackedJob":
+        return self
+
+    def __deepcopy__(self, _: object) -> "TrackedJob":
+        """A copy of a model that holds the job must go on with the same recording."""
+        return self
+
+    @property
+    def _calls_lock(self) -> threading.RLock:
+        """Each process has its own: a fork copies a lock as another thread holds it."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def _phase_recorder(self) -> ThreadRecorder:
+        if not self._in_use:
+            self._require_started("recording for a phase")
+        return self._recorder
+
     @contextlib.contextmanager
     def _call(self, name: str | None) -> Iterator[None]:
-        """A call that comes during another, by recursion or from a thread, joins its recording."""
+        """A call that comes during a recording, as by recursion or from a thread, joins it."""
         with self._calls_lock:
-            if not self._calls:
-                self._recorder = ThreadRecorder(self._plan(name))
-                self._recorder.start(_patience())
-            self._calls += 1
+            in_block = not self._calls and self._recorder.is_recording
+            if not in_block:
+                self._begin_call(name)
+        if in_block:
+            yield
+            return
         try:
             yield
         except BaseException as error:
             self._end_call(type(error))
             raise
         self._end_call(None)
+
+    def _begin_call(self, name: str | None) -> None:
+        if not self._calls:
+            self._recorder = ThreadRecorder(self._plan(name))
+            self._recorder.start(_patience())
+        self._calls += 1
 
     def _end_call(self, error: type[BaseException] | None) -> None:
         with self._calls_lock:
@@ -194,6 +242,42 @@ class TrackedJob:
                 f"there is no {what} yet. Write: with gisagent.track() as job: ..., "
                 "or call job.start() first."
             )
+
+
+class PhaseBlock:
+    """What `TrackedJob.phase` returns: a context manager that may be reused, or a decorator."""
+
+    def __init__(
+        self, recorder: Callable[[], ThreadRecorder], name: str, synchronize: bool
+    ) -> None:
+        self._recorder, self._name, self._synchronize = recorder, name, synchronize
+        self._entered: list[tuple[ThreadRecorder, str | None]] = []
+
+    def __enter__(self) -> None:
+        recorder = self._recorder()
+        if self._synchronize and recorder.is_recording:
+            synchronize_cuda()
+        self._entered.append((recorder, recorder.enter_phase(self._name)))
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        recorder, counted_as = self._entered.pop()
+        if counted_as is None:
+            return
+        try:
+            # Not after an error: the kernels may never end, and Ctrl-C must work.
+            if self._synchronize and kind is None:
+                synchronize_cuda()
+        finally:
+            recorder.leave_phase(counted_as)
+
+    def __call__(self, function: Function) -> Function:
+        block = functools.partial(PhaseBlock, self._recorder, self._name, self._synchronize)
+        return within(block, function)
 
 
 def _patience() -> float:

@@ -66,6 +66,10 @@ class JobReports(Sequence[JobReport]):
     def __getitem__(self, place: int | slice) -> "JobReport | JobReports":
         if isinstance(place, slice):
             return JobReports(self._jobs[place])
+        if isinstance(place, str):
+            raise UsageError(
+                f"reports go by position. For one job, write load(job={quoted(place)})."
+            )
         return for_python(explain(self._jobs[place].report))
 
     def __len__(self) -> int:

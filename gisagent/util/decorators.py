@@ -14,6 +14,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def within(context: Callable[[], AbstractContextManager[object]], function: Function) -> Function:
     """Unlike `contextlib.ContextDecorator`, it covers the work of a coroutine or a generator."""
+    if isinstance(function, staticmethod | classmethod):
+        kind = type(function).__name__
+        raise UsageError(f"a {kind} cannot be decorated. Write @{kind} above the other decorator.")
     if not callable(function) or inspect.isclass(function) or inspect.isasyncgenfunction(function):
         raise UsageError(f"{quoted(function)} cannot be decorated. Use a with block inside it.")
 

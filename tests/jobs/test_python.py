@@ -1,19 +1,23 @@
 """Phases, the other forms of `track`, and reports as Python gets them."""
 
 import asyncio
+import copy
 import datetime
 import html
 import json
+import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
+import threading
+import time
 from types import SimpleNamespace
 
 import pytest
 
 import gisagent
-from gisagent.jobs import track
+from gisagent.jobs import thread_recorder, track
 from gisagent.jobs.cuda_sync import synchronize_cuda
 from gisagent.records.store import write_record
 from tests.jobs.jobs_support import finished
@@ -172,6 +176,125 @@ def test_a_coroutine_and_a_generator_are_recorded_while_they_work(node):
     assert serve.job.report.job.complete and batches.job.report.job.complete
 
 
+def test_a_phase_decorates_any_function_for_as_long_as_it_works(node):
+    with gisagent.track(torch=0) as job:
+
+        @job.phase("generator")
+        def batches():
+            time.sleep(0.05)
+            yield 1
+
+        @job.phase("coroutine")
+        async def serve():
+            time.sleep(0.05)
+            return 2
+
+        @job.phase
+        def evaluate():
+            time.sleep(0.05)
+            return 3
+
+        assert (*batches(), asyncio.run(serve()), evaluate()) == (1, 2, 3)
+        step = job.phase("step")
+        for _ in range(2):
+            with step, step:
+                time.sleep(0.025)
+    counts = [(phase.name, phase.count) for phase in job.report.phases if phase.seconds >= 0.05]
+    assert counts == [("generator", 1), ("coroutine", 1), ("evaluate", 1), ("step", 4)]
+
+
+def test_phases_after_the_end_give_one_warning_and_do_not_wait_for_cuda(node, caplog, monkeypatch):
+    job = gisagent.track(torch=0).start()
+    job.stop()
+    waits = fake_torch(monkeypatch)
+    for _ in range(3):
+        with job.phase("late"):
+            pass
+    assert (len(caplog.records), waits, job.report.phases) == (1, [], ())
+
+
+def in_a_fork(work):
+    """What ``work`` returns there, or None if it hangs."""
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(work()))
+    child.start()
+    try:
+        return ours.recv() if ours.poll(60) else None
+    finally:
+        child.kill()
+        child.join()
+
+
+def test_a_fork_does_not_wait_for_the_locks_that_other_threads_held(node, monkeypatch):
+    held, forked = threading.Event(), threading.Event()
+
+    def hold():
+        with train.job._calls_lock, train.job._recorder._recorder._totals_lock:
+            held.set()
+            forked.wait()
+
+    @gisagent.track(torch=0)
+    def train(in_worker):
+        if in_worker:
+            with train.job.phase("worker"):
+                return train.job.report.total.gpu_count, train.job.report.notes
+        monkeypatch.setattr(thread_recorder, "FORKED_REPORT_SECONDS", 0.1)
+        threading.Thread(target=hold).start()
+        held.wait()
+        try:
+            return in_a_fork(lambda: train(True))
+        finally:
+            forked.set()
+
+    gpus, [note] = train(False)
+    assert (gpus, "this process is a fork" in note) == (0, True)
+    assert (train.job.report.total.gpu_count, train.job.report.phases) == (1, ())
+
+
+def test_a_job_that_is_sent_to_another_node_records_there_and_breaks_no_worker(node, monkeypatch):
+    with gisagent.track(torch=0, labels={"lr": 1}) as job:
+        sent = pickle.dumps(job)
+        with copy.deepcopy({"job": job})["job"].phase("in a copy of the model"):
+            pass
+    assert [phase.name for phase in job.report.phases] == ["in a copy of the model"]
+    monkeypatch.setenv("GISAGENT_NODE_NAME", "elsewhere")
+    there = pickle.loads(sent)
+    with there.phase("in a worker"):
+        pass
+    assert there(lambda: 7)() == 7
+    report = there.report
+    assert (report.hosts, report.job.labels, report.phases) == (("elsewhere",), {"lr": "1"}, ())
+
+
+def test_a_spawned_worker_may_use_the_phases_of_a_function_that_it_never_calls(node):
+    train = gisagent.track(lambda: None)
+    with train.job.phase("load"):
+        train()
+    assert train.job.report.phases == ()
+
+
+def test_a_decorated_call_inside_the_same_jobs_block_joins_its_recording(node):
+    job = gisagent.track(torch=0, output=node.folder)
+    with job:
+        job(lambda: None)()
+        assert job.report.job.running
+    assert [report.job.complete for report in gisagent.load(node.folder)] == [True]
+
+
+@pytest.mark.parametrize(
+    ("call", "step"),
+    [
+        (lambda: gisagent.track(label={"lr": 1}), "Did you mean 'labels'"),
+        (lambda: gisagent.track(output_dir="runs"), "Did you mean 'output'"),
+        (lambda: gisagent.track()(staticmethod(len)), "@staticmethod above"),
+        (lambda: gisagent.track()(classmethod(len)), "@classmethod above"),
+    ],
+)
+def test_a_slip_with_track_is_refused_with_its_fix(call, step):
+    with pytest.raises(gisagent.GisagentError, match=step):
+        call()
+
+
 @pytest.fixture
 def sweep(tmp_path):
     for number, rate in enumerate(("0.1", "0.1", "0.2")):
@@ -200,6 +323,8 @@ def test_load_takes_paths_patterns_jobs_and_dates(sweep, monkeypatch):
     assert [report.job.id for report in gisagent.load(job=["3_1", 10])] == ["10", "11"]
     since = datetime.datetime(2023, 11, 16, tzinfo=datetime.timezone.utc)
     assert len(gisagent.load(since=since)) == len(gisagent.load()[2:]) == 1
+    assert len(gisagent.load(since=datetime.datetime.now(since.tzinfo) - since)) == 1
+    assert len(gisagent.load("**/sweep-*/**/*.json")) == 3
 
 
 @pytest.mark.parametrize(
@@ -210,6 +335,8 @@ def test_load_takes_paths_patterns_jobs_and_dates(sweep, monkeypatch):
         lambda: gisagent.load([]),
         lambda: gisagent.load(job=99),
         lambda: gisagent.load(since="lately"),
+        lambda: gisagent.load(since=datetime.timedelta(days=-1)),
+        lambda: gisagent.load()["3_1"],
         lambda: gisagent.load().rows("user"),
         lambda: gisagent.load().rows("gpu", by="user"),
     ],
