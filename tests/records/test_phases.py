@@ -65,7 +65,9 @@ def test_phases_that_alternate_between_readings_divide_the_energy_and_are_estima
         job.run("backward", second + 1)
     forward, backward = job.report().values()
     assert (forward.count, forward.energy_joules, backward.energy_joules) == (10, 250, 750)
-    assert forward.estimated == backward.estimated == ("energy_joules", "utilization_ratio")
+    assert forward.estimated == ("energy_joules", "utilization_ratio")
+    # The peak of each interval goes to the longer phase, though the other may have caused it.
+    assert backward.estimated == (*forward.estimated, "max_memory_used_bytes")
     assert forward.max_memory_used_bytes is None
 
 

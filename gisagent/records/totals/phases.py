@@ -19,7 +19,7 @@ MAX_PHASES = 500
 MAX_NAME_CHARACTERS = 100
 # Stands for the names that come after the first MAX_PHASES.
 OTHER_PHASES = "(other phases)"
-UTILIZATION = "utilization_ratio"
+UTILIZATION, MEMORY = "utilization_ratio", "max_memory_used_bytes"
 # The energy counter moves this often.
 _COUNTER_STEP_SECONDS = 0.1
 # Figures are estimates where more than this share of a phase's time cannot be told from the rest.
@@ -143,7 +143,8 @@ class PhaseTotals:
         """Over these GPUs. ``clock``: the wall clock less the monotonic one."""
         with self._lock:
             now = self._clock()
-            timed = [(name, each, each.seconds(now)) for name, each in self._tallies.items()]
+            # A copy, because a signal handler may enter a new phase meanwhile.
+            timed = [(name, each, each.seconds(now)) for name, each in self._tallies.copy().items()]
         for name, tally, seconds in timed:
             gpus = [tally.gpus.get(uuid) or _OnGpu() for uuid in uuids]
             joules = known_sum(max(gpu.joules, 0) for gpu in gpus if gpu.energy_seconds)
@@ -152,7 +153,7 @@ class PhaseTotals:
             memory = known_max(gpu.memory_bytes for gpu in gpus)
             missed = seconds - min((gpu.energy_seconds for gpu in gpus), default=0)
             doubtful = tally.doubtful_seconds > _MAX_DOUBT_RATIO * seconds
-            figures = {ENERGY: joules, UTILIZATION: busy}
+            figures = {ENERGY: joules, UTILIZATION: busy, MEMORY: memory}
             yield Phase(
                 name=name,
                 run_id=run_id,
