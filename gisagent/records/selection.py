@@ -1,6 +1,7 @@
 """The jobs in some files and folders, as `gisagent report` and `gisagent.load` select them."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from gisagent.model.report import Report
 from gisagent.records.files import job_names, read_records
 from gisagent.records.merge import MergedJob, merge
 from gisagent.util.errors import UsageError
+from gisagent.util.hostlist import expand_hostlist
 from gisagent.util.text import printable, quoted
 from gisagent.util.words import local_time, some
 
@@ -24,17 +26,14 @@ def select_jobs(
     """At least one job, or an error that says why there is none."""
     where = some([printable(str(place)) for place in places], 3)
     records = read_records(places, warn, job_ids=job_ids, series=series)
+    everything: Sequence[Report] = ()
     if missing := _missing(job_ids, records):
-        # A comma may be part of an ID. If it is not, it parts several, as for sacct.
-        listed = [part.strip() for name in missing for part in name.split(",") if part.strip()]
-        if listed and listed != missing:
-            wanted = [*(name for name in job_ids if name not in missing), *listed]
-            records = read_records(places, lambda _: None, job_ids=wanted, series=series)
-            missing = _missing(wanted, records)
+        everything = read_records(places, lambda _: None, series=series)
+        records, missing = _as_slurm_names_them(job_ids, missing, everything)
     absent = f"there is no record of job {some([quoted(name) for name in missing])} in {where}."
     if not records:
-        if job_ids and (others := read_records(places, lambda _: None)):
-            known = some([quoted(name) for name in dict.fromkeys(shown_id(r.job) for r in others)])
+        if shown := dict.fromkeys(shown_id(record.job) for record in everything):
+            known = some([quoted(name) for name in shown])
             raise UsageError(f"{absent} Jobs there: {known}.")
         raise UsageError(
             f"no record could be read in {where}. Give the gisagent-*.json files that a job wrote, "
@@ -49,6 +48,32 @@ def select_jobs(
             f"{local_time(last)}. Give an earlier time."
         )
     return jobs
+
+
+def _as_slurm_names_them(
+    job_ids: Sequence[str], missing: Sequence[str], records: Sequence[Report]
+) -> tuple[list[Report], list[str]]:
+    """The records, and the names that still have none.
+
+    What is no job's ID may be a list, such as 7,8 or squeue's 7_[0-9%2]. It may also be the Slurm
+    job in which runs with IDs of their own were recorded.
+    """
+    listed = (part for name in missing for part in _listed(name))
+    wanted = dict.fromkeys([*(name for name in job_ids if name not in missing), *listed])
+    unknown = dict.fromkeys(_missing(list(wanted), records))
+    found = [
+        record
+        for record in records
+        if record.job.labels.get("slurm_job_id") in unknown
+        or not wanted.keys().isdisjoint(job_names(record.job.id, record.job.labels))
+    ]
+    slurm_jobs = {record.job.labels.get("slurm_job_id") for record in found}
+    return found, [name for name in unknown if name not in slurm_jobs]
+
+
+def _listed(name: str) -> Sequence[str]:
+    tasks = expand_hostlist(re.sub(r"%[0-9]+\]", "]", name)) if "_[" in name else None
+    return tasks or [part.strip() for part in name.split(",") if part.strip()] or [name]
 
 
 def _missing(job_ids: Sequence[str], records: Sequence[Report]) -> list[str]:

@@ -119,10 +119,19 @@ def test_json_and_csv_give_the_same_groups_and_json_keeps_its_jobs(report):
         (["--by", "job", "--job", "3_2"], ["3_2"]),
         (["--by", "job", "--job", "11", "--job", "solo"], ["3_1", "solo"]),
         (["--by", "job", "--job", "3_0, solo"], ["3_0", "solo"]),
+        (["--by", "job", "--job", "3_[1-2%4]"], ["3_1", "3_2"]),
+        (["--by", "job", "--job", "3_[0,2],solo"], ["3_0", "3_2", "solo"]),
     ],
 )
 def test_rows_are_grouped_chosen_and_sorted_as_asked(report, flags, expected):
     assert keys(report(*flags, "--json")) == expected
+
+
+def test_a_slurm_job_whose_runs_have_ids_of_their_own_is_found_by_its_number(tmp_path):
+    for job_id, number in (("epoch-1", "101"), ("epoch-1", "102"), ("103", "103"), ("x", "103")):
+        write_record(tmp_path, record(id=job_id, labels=SLURM | {"slurm_job_id": number}))
+    done = gisagent("report", tmp_path, "--by", "run", "--job", "102,103", "--json")
+    assert (sorted(keys(done)), done.stderr) == (["102/epoch-1", "103"], "")
 
 
 def test_a_job_that_is_missing_among_several_is_named(report):
