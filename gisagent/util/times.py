@@ -12,6 +12,8 @@ from gisagent.util.text import quoted
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 # The year stands first or the month is a word: 01/02/2026 is two different days.
 _DATES = ("%Y-%m-%d", "%Y%m%d", "%d-%b-%Y", "%d-%B-%Y", "%b-%d-%Y", "%B-%d-%Y", "%Y-%m")
+# To Grafana and journalctl, 1M is a month.
+_AMBIGUOUS = re.compile(r"20[0-9]{2}|(now ?- ?|last )?[0-9]+ ?M( ago)?")
 _CLOCK = re.compile(
     r"(?P<date>.+?)[t ]+(?P<clock>[0-9]{1,2}:[0-9]{2}(?::[0-9]{2})?)(?:\.[0-9]+)?"
     r" ?(?P<zone>z|utc|[-+][0-9]{2}:?[0-9]{2})?"
@@ -21,6 +23,11 @@ _CLOCK = re.compile(
 def parse_since(text: str, argument: str = "--since") -> float:
     """The Unix time of ``7d``, ``2 weeks ago``, ``yesterday`` or a date, which is local time."""
     words = " ".join(text[:100].lower().split())
+    if _AMBIGUOUS.fullmatch(text[:100].strip()):
+        raise UsageError(
+            f"{argument}: {quoted(text)} could mean a year or a month, or seconds or minutes. "
+            "Write it as 2026-01-01, 30d, 5min or 90s."
+        )
     moment = _absolute(words)
     if moment is None:
         try:

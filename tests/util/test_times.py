@@ -68,3 +68,9 @@ def test_yesterday_begins_at_midnight():
 def test_anything_else_is_refused(text):
     with pytest.raises(UsageError, match="--since: "):
         parse_since(text)
+
+
+@pytest.mark.parametrize("text", ["2023", "1M", "now-6M", "2 M ago"])
+def test_what_may_be_a_year_or_a_month_is_not_taken_for_seconds_or_minutes(text):
+    with pytest.raises(UsageError, match="could mean a year or a month"):
+        parse_since(text)
