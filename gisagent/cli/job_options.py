@@ -1,16 +1,27 @@
 """The options that the job commands share."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gisagent.cli.options import NODE
+from gisagent.cli.output import warn
 from gisagent.jobs.identity import in_slurm_hook
 from gisagent.jobs.launch.hooks import require_own_folder
 from gisagent.util import parsers
+from gisagent.util.text import quoted
 
 RECORDING = (*NODE, "interval", "dcgm_group")
+
+
+def _warn_of_lists(labels: list[str] | None) -> list[str] | None:
+    """kubectl takes a=1,b=2 for two labels. Here a value may hold any text."""
+    for text in labels or ():
+        if re.match(r"[^=]+=[^,=]*, ?[\w.-]+=", text):
+            warn(f"{quoted(text)} is kept as one label. For several, repeat --label.")
+    return labels
 
 
 Name = Annotated[
@@ -18,7 +29,12 @@ Name = Annotated[
 ]
 Labels = Annotated[
     list[str] | None,
-    typer.Option("--label", metavar="KEY=VALUE", help="A label for reports. Repeatable."),
+    typer.Option(
+        "--label",
+        metavar="KEY=VALUE",
+        help="A label for reports. Repeatable.",
+        callback=_warn_of_lists,
+    ),
 ]
 GroupName = Annotated[
     str | None,

@@ -35,6 +35,14 @@ def test_labels_are_kept_as_text_and_the_command_only_on_request(node):
     assert "hunter2" in node.run("report", "kept").stdout
 
 
+def test_a_list_of_labels_in_one_flag_gets_a_warning_and_the_command_runs(node):
+    labels = ["--label", "lr=0.1,bs=32", "--label", "layers=64,32", "--label", "opt=a=1,b=2"]
+    done = node.run("job", "run", *labels, "--", "echo", "ran")
+    warning = "warning: 'lr=0.1,bs=32' is kept as one label. For several, repeat --label.\n"
+    assert (done.returncode, done.stdout, done.stderr) == (0, "ran\n", warning)
+    assert finished(node.folder)[0]["job"]["labels"]["lr"] == "0.1,bs=32"
+
+
 def test_a_long_command_runs_and_is_kept_in_part(node):
     assert node.run("job", "run", "--record-command", "--", "true", "x" * 10**5).returncode == 0
     assert len(finished(node.folder)[0]["job"]["command"]) == MAX_COMMAND_CHARACTERS + len("...")
