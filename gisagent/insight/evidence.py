@@ -15,10 +15,10 @@ from gisagent.util.words import duration, percent, plural, scaled
 FULL = 0.8
 # A burst's first and last reading are partly gap, so even full work reads less than FULL.
 _FULL_BURST, _FULL_BURST_SECONDS = 0.7, 2.5
-_STALLED_SHARE = 0.1
+_STALLED_SHARE, _LONG_STALL_SHARE = 0.1, 0.25
 # With readings further apart, a stall of seconds looks like constant gaps.
 _COARSE_SECONDS = 2.5
-_EXCHANGE_BYTES_PER_SECOND = 100e6
+_NVLINK_BYTES_PER_SECOND, _PCIE_BYTES_PER_SECOND = 100e6, 500e6
 PIPES = {"tensor": "tensor cores", "fp64": "fp64 units", "fp32": "fp32 units", "fp16": "fp16 units"}
 
 
@@ -43,14 +43,28 @@ class Evidence:
 
     @cached_property
     def in_full_bursts(self) -> bool:
-        mean_burst = self.work.seconds.get("working", 0) / max(self.work.bursts, 1)
-        return self.working["busy_ratio"] >= _FULL_BURST and mean_burst >= _FULL_BURST_SECONDS
+        work = self.work
+        burst = work.seconds.get("working", 0) / max(work.bursts, 1)
+        if self.is_coarse or "sm_activity_ratio" not in self.working:
+            # Utilization alone covers a fraction of a second, so constant gaps read as on and off.
+            stall = work.seconds.get("stalled", 0) / work.stalls if work.stalls else math.inf
+            if burst < 4 * self._step_seconds or stall < 2.5 * self._step_seconds:
+                return False
+        return self.working["busy_ratio"] >= _FULL_BURST and burst >= _FULL_BURST_SECONDS
+
+    @property
+    def stalled_share(self) -> float:
+        return self.work.seconds.get("stalled", 0) / self.work.at_work_seconds
 
     @cached_property
     def stalls(self) -> bool:
         """Full work, broken by gaps that recur."""
-        share = self.work.seconds.get("stalled", 0) / self.work.at_work_seconds
-        return self.in_full_bursts and self.work.stalls >= 2 and share >= _STALLED_SHARE
+        recur = self.work.stalls >= 2 and self.stalled_share >= _STALLED_SHARE
+        return self.in_full_bursts and recur
+
+    @property
+    def has_one_long_stall(self) -> bool:
+        return self.in_full_bursts and not self.stalls and self.stalled_share >= _LONG_STALL_SHARE
 
     @cached_property
     def usual(self) -> Readings:
@@ -62,8 +76,12 @@ class Evidence:
         return self.usual["busy_ratio"]
 
     @property
+    def _step_seconds(self) -> float:
+        return sampled_seconds(self.gpu) / (self.gpu.samples or 1)
+
+    @property
     def is_coarse(self) -> bool:
-        return sampled_seconds(self.gpu) > _COARSE_SECONDS * (self.gpu.samples or 0)
+        return self._step_seconds > _COARSE_SECONDS
 
     @property
     def has_constant_gaps(self) -> bool:
@@ -97,8 +115,10 @@ class Evidence:
     def exchanges_data(self) -> bool:
         """With other GPUs, as in a collective."""
         sent = self.gpu.readings.get("nvlink_tx_bytes", {}).get("growth", 0)
-        over_pcie = self.usual["pcie_tx_bytes_per_second"] if self.has_fellows else 0
-        return max(sent / self.work.at_work_seconds, over_pcie) >= _EXCHANGE_BYTES_PER_SECOND
+        # A collective sends as much as it receives, which a loader's copies do not.
+        rx, tx = (self.usual[f"pcie_{way}_bytes_per_second"] for way in ("rx", "tx"))
+        over_pcie = self.has_fellows and tx >= _PCIE_BYTES_PER_SECOND and rx / 2 <= tx <= 2 * rx
+        return over_pcie or sent >= _NVLINK_BYTES_PER_SECOND * self.work.at_work_seconds
 
     def level(self, name: str) -> float:
         return self.gpu.readings.get(name, {}).get("max", math.nan)
@@ -107,7 +127,7 @@ class Evidence:
         """The figures that the rules went by."""
         lines = [self.summary()]
         if self.work.stalls and (stalled := self.work.seconds.get("stalled", 0)):
-            share = percent(stalled / self.work.at_work_seconds)
+            share = percent(self.stalled_share)
             lines.append(
                 f"It had {plural(self.work.stalls, 'stall')}, of "
                 f"{duration(stalled / self.work.stalls)} on average: {share} of its time at work."

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from gisagent.insight.evidence import FULL, Evidence
 from gisagent.model.explanation import Bottleneck
+from gisagent.records.totals.work import TRAFFIC_BYTES_PER_SECOND
+from gisagent.util.words import percent
 
 # Shares of the SMs at work while a kernel runs.
 SMALL_KERNELS, LARGE_KERNELS = 0.6, 0.75
@@ -40,10 +42,20 @@ def _copies(seen: Evidence) -> bool:
     )
 
 
+def _writes(seen: Evidence) -> bool:
+    return seen.host_in_gaps["write_bytes_per_second"] >= TRAFFIC_BYTES_PER_SECOND
+
+
+def _idle_stalls(seen: Evidence) -> bool:
+    return seen.stalls and seen.host_in_gaps["cpu_cores"] <= IDLE_CPU and not _writes(seen)
+
+
 def _workers_busy(seen: Evidence) -> bool:
     host = seen.host_in_gaps
-    if _launch(seen) and host["busiest_worker_ratio"] < 0.9:
+    if _host_bound(seen) and host["busiest_worker_ratio"] < 0.9:
         return False  # They are busy, and still keep up with a process that cannot go faster.
+    if seen.stalls and _writes(seen):
+        return False
     # Many workers on few cores each get only a little.
     squeezed = host["cpu_used_ratio"] >= 0.85 or host["cpu_throttled_ratio"] >= 0.5
     if host["busiest_worker_ratio"] >= BUSY_CPU or (squeezed and host["worker_cores"] >= 0.5):
@@ -52,20 +64,27 @@ def _workers_busy(seen: Evidence) -> bool:
 
 
 def _host_bound(seen: Evidence) -> bool:
-    return seen.has_constant_gaps and seen.driver_in_gaps >= BUSY_CPU
+    # NCCL has threads that spin, also while the job only waits.
+    return seen.has_constant_gaps and seen.driver_in_gaps >= BUSY_CPU and not seen.exchanges_data
 
 
 def _launch(seen: Evidence) -> bool:
     # The kernels of a collective are small too, and wait for the other GPUs.
     full = seen.busy >= FULL and seen.kernel_size < 0.4 and not seen.exchanges_data
-    spinning = seen.usual["gpu_process_cores"] >= BUSY_CPU
-    return (full and spinning) or (_host_bound(seen) and seen.kernel_size < SMALL_KERNELS)
+    # Kernels that compute nothing may only be waiting.
+    launching = seen.usual["gpu_process_cores"] >= BUSY_CPU and seen.pipe[1] > 0
+    return (full and launching) or (_host_bound(seen) and seen.kernel_size < SMALL_KERNELS)
 
 
 def _waiting(seen: Evidence) -> bool:
     host = seen.usual
     others = max(host["busiest_worker_ratio"], host["other_cores"] - 0.2)
-    return seen.has_constant_gaps and seen.driver_in_gaps <= IDLE_CPU and others <= IDLE_CPU
+    # A process that does not spin while it waits may have spent all its CPU time in the gaps.
+    idle = seen.driver_in_gaps <= IDLE_CPU and host["gpu_process_cores"] <= 0.7
+    held_back = ("cpu_throttled_ratio", "gpu_process_wait_ratio")
+    if host["cpu_used_ratio"] >= 0.85 or any(host[name] >= 0.2 for name in held_back):
+        return False
+    return seen.has_constant_gaps and idle and others <= IDLE_CPU
 
 
 def _is_loaded(seen: Evidence) -> bool:
@@ -93,7 +112,12 @@ GPU_CAUSES = (
           _workers_busy, "The GPU waited for its input: the job's worker processes were busy.",
           "Give the DataLoader more num_workers, and the job a core for each (--cpus-per-task). "
           "Set persistent_workers=True, and decode or augment the data beforehand or on the GPU."),
-    Cause("stalls", "Full work, with two or more gaps of seconds that take a tenth of the time",
+    Cause("stalls", "Full work, with two or more gaps of seconds that take a tenth of the time, "
+          "and in which the job is idle", _idle_stalls,
+          "Full work was broken by recurring stalls, in which the job's CPUs were idle too.",
+          "Look for what it waits for: slow reads between files or epochs, a slow disk, requests "
+          "or a person. py-spy dump --pid PID shows it during a stall."),
+    Cause("stalls", "The same, while the job computes or writes",
           lambda seen: seen.stalls,
           "Full work was broken by recurring stalls, as for checkpoints.",
           "Save, evaluate and log less often, or in the background "
@@ -130,6 +154,10 @@ _PROFILE = "Record a few steps with torch.profiler."
 
 def cause_of(seen: Evidence) -> Bottleneck:
     where = seen.gpu.host, seen.gpu.uuid
+    if seen.has_one_long_stall:
+        message = f"One long stall took {percent(seen.stalled_share)} of the time at work."
+        step = "See in the HTML report when it was, and move that part out of the GPU job."
+        return Bottleneck("unknown", message, seen.sentences(host=False), step, *where)
     for row in GPU_CAUSES:
         if row.test(seen):
             evidence = seen.sentences(host=row.host)

@@ -168,7 +168,7 @@ def _named(gpus: Sequence[Evidence]) -> tuple[str, str | None, str | None]:
 # fmt: off
 JOB_CAUSES = (
     JobCause("hung", "For a minute, a GPU is busy with no arithmetic, memory traffic or copies, no "
-             "other GPU of the job works, and the job reads and writes next to nothing", _hung),
+             "other rank works, and the job reads and writes next to nothing", _hung),
     JobCause("straggler", "GPUs of one model exchange data, and up to half of them have a lowered "
              "clock, less busy time for the same work, or far more to do", _straggler),
     JobCause("throttled", "A busy GPU's clock is lowered by heat, its hardware, a lock or a power "

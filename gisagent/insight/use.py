@@ -30,7 +30,8 @@ def of_its_use(gpu: GpuReport, report: Report) -> Iterator[Remark]:
     seen = evidence_of(gpu, "It", has_fellows=len(report.gpus) > 1) if has_worked(gpu) else None
     if remark := _idle(gpu, report, whole, seen) or _underused(gpu, report, whole, seen):
         yield remark
-    if seen:
+    # Slices cannot run collectives together.
+    if seen and not seen.exchanges_data:
         yield from _oversized(seen)
     peak, installed = gpu.max_memory_used_bytes, gpu.memory_total_bytes
     if peak and installed and peak >= 0.95 * installed:

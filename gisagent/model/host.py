@@ -20,6 +20,8 @@ class ProcessUse:
     memory_bytes: int = 0
     # Only looked for where the driver's PIDs are not ours, as in a container.
     uses_cuda: bool = False
+    # It has run no program of its own since its fork.
+    forked: bool = False
 
 
 @dataclass(frozen=True)

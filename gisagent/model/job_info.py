@@ -47,7 +47,8 @@ class JobInfo:
     # The job (ID) or run (ID/NAME) whose recording holds this one, or `TORCHRUN`.
     part_of: str | None = None
     # A selector, CUDA_VISIBLE_DEVICES or Kubernetes chose its GPUs. Else it took all that it saw.
-    gpus_chosen: bool = False
+    # None in a record of the first release, which does not say.
+    gpus_chosen: bool | None = None
 
 
 def user_labels(labels: Mapping[str, str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from gisagent.sources.machine import Machine
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_PF_FORKNOEXEC = 0x40
 # CUDA opens it, and NVML does not.
 _CUDA_DEVICE = "/dev/nvidia-uvm"
 
@@ -27,6 +28,7 @@ class _Counts:
     ticks: int
     children_ticks: int
     memory_bytes: int
+    forked: bool = False
     wait_seconds: float | None = None
     # Read and written. None for another user's process.
     io: tuple[int, int] | None = None
@@ -44,6 +46,7 @@ def _read_counts(machine: Machine, pid: int) -> _Counts | None:
         return _Counts(
             *(name, int(values[1]), int(values[19]), values[0]),
             *(user + system, children_user + children_system, int(values[21]) * _PAGE_BYTES),
+            forked=bool(int(values[6]) & _PF_FORKNOEXEC),
         )
     except (IndexError, ValueError):
         return None
@@ -104,7 +107,11 @@ class JobProcesses:
             new.uses_cuda = bool(old and old.uses_cuda) or (find_cuda and self._uses_cuda(pid))
             if old is None:
                 # What a process used before we knew of it may be from before the job.
-                old = _Counts("", 0, 0, "", 0, 0, 0, 0.0, (0, 0)) if new.started >= since else new
+                old = (
+                    _Counts("", 0, 0, "", 0, 0, 0, False, 0.0, (0, 0))
+                    if new.started >= since
+                    else new
+                )
             ticks, read, written = inherited.get(pid, (0, 0, 0))
             if new.io and old.io:
                 reads.append(max(new.io[0] - old.io[0] - read, 0))
@@ -120,6 +127,7 @@ class JobProcesses:
                 blocked=new.state == "D",
                 memory_bytes=new.memory_bytes,
                 uses_cuda=new.uses_cuda,
+                forked=new.forked,
             )
         return Used(processes, (sum(reads), sum(writes)) if reads else None)
 

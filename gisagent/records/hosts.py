@@ -53,7 +53,10 @@ def _shares(usages: Sequence[HostUsage]) -> Iterator[tuple[HostUsage, float]]:
     reached: dict[Hashable, float] = {}
     for usage in sorted(usages, key=lambda u: (u.start_timestamp_seconds, -u.cpu_seconds)):
         start, end = usage.start_timestamp_seconds, usage.end_timestamp_seconds
-        keys = [(row.host, row.pid) for row in usage.processes]
-        covered = max((reached.get(key, -math.inf) for key in keys), default=-math.inf)
+        keys: list[Hashable] = [(row.host, row.pid) for row in usage.processes]
+        # A record lists only some processes, and one of the job's cgroup holds all on its host.
+        hosts = {row.host for row in usage.processes}
+        covered = max((reached.get(key, -math.inf) for key in (*keys, *hosts)), default=-math.inf)
+        keys += hosts if usage.source != "processes" else ()
         yield usage, max(end - max(start, covered), 0) / (end - start) if end > start else 1
         reached |= {key: max(reached.get(key, end), end) for key in keys}

@@ -235,6 +235,7 @@ def _job(parts: Sequence[JobInfo]) -> JobInfo:
     starts = (part.start_timestamp_seconds for part in parts)
     first = parts[0]
     outer = [part for part in parts if not part.part_of]
+    chosen = {part.gpus_chosen for part in outer or parts}
     commands = {part.command for part in outer or parts}
     # The ranks of a torchrun launch are its parts; together they are no part of anything.
     in_part = not outer and not (first.part_of == TORCHRUN and len({p.task for p in parts}) > 1)
@@ -255,7 +256,7 @@ def _job(parts: Sequence[JobInfo]) -> JobInfo:
         running=any(part.running for part in parts),
         command=commands.pop() if len(commands) == 1 else None,
         part_of=first.part_of if in_part else None,
-        gpus_chosen=all(part.gpus_chosen for part in outer or parts),
+        gpus_chosen=None if None in chosen else all(chosen),
     )
 
 

@@ -16,7 +16,7 @@ def is_scheduled(job: JobInfo) -> bool:
 
 def unused_gpus(job: JobInfo, gpus: Sequence[GpuReport]) -> tuple[str, ...]:
     """A GPU whose processes are unknown is not among them. Nor is any, if it was seen on none."""
-    if is_scheduled(job) or job.gpus_chosen or job.kind != "job":
+    if is_scheduled(job) or job.gpus_chosen is not False or job.kind != "job":
         return ()
     if not any(gpu.process_count or gpu.processes for gpu in gpus):
         # Its process may have been too brief to see, or be taken for a neighbour's.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from gisagent.model.job_info import JobInfo, shown_id
+from gisagent.model.job_info import JobInfo, shown_id, user_labels
 from gisagent.model.report import Report
 from gisagent.records.totals.running import LATE_SECONDS
 
@@ -11,7 +11,7 @@ from gisagent.records.totals.running import LATE_SECONDS
 def mark_parts(ordered: Iterable[Report]) -> Iterator[Report]:
     """A part's process descends from the other's, on one of its GPUs and within its time.
 
-    The records are in the order of their starts.
+    It also gets the other's labels. The records are in the order of their starts.
     """
     # For each process and GPU, the recording of it that ends last.
     holders: dict[tuple[object, ...], Report] = {}
@@ -19,7 +19,9 @@ def mark_parts(ordered: Iterable[Report]) -> Iterator[Report]:
         places = [(record.boot_id, record.hosts, gpu.uuid) for gpu in record.gpus]
         found = (holders.get((pid, *place)) for pid in record.lineage_pids for place in places)
         if outer := next((each for each in found if each and _holds(each, record)), None):
-            yield replace(record, job=replace(record.job, part_of=_name(outer.job, record.job)))
+            labels = user_labels(outer.job.labels) | dict(record.job.labels)
+            job = replace(record.job, part_of=_name(outer.job, record.job), labels=labels)
+            yield replace(record, job=job)
         else:
             yield record
         for key in ((pid, *place) for pid in record.lineage_pids[:1] for place in places):

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gisagent.insight.explain import judged_runs
-from gisagent.model.job_info import JobInfo, array_task, shown_id
+from gisagent.model.job_info import JobInfo, array_task, shown_id, user_labels
 from gisagent.model.report import GpuReport, Report, Run, Usage
 from gisagent.records.figures import known_max
 from gisagent.records.merge import MergedJob, name_of_runs
@@ -27,6 +27,7 @@ GROUPINGS = ("run", "job", "name", "user", "account", "partition", "namespace", 
 SORT_COLUMNS = {
     "key": (),
     "name": (),
+    "labels": (),
     "start_timestamp_seconds": ("start", "started", "time", "date"),
     "jobs": (),
     "runs": (),
@@ -101,6 +102,8 @@ def parse_sort(text: str, by: str) -> str:
     """A column goes by its heading, its JSON key or a short name."""
     if text.strip().lower() in (by.lower(), by.removeprefix(LABEL).lower()):
         return "key"
+    if text.strip().lower().startswith(LABEL):
+        return parse_grouping(text)
     name = "_".join(text.lower().replace("-", " ").split())
     for key, others in SORT_COLUMNS.items():
         if name in (key, *others):
@@ -126,6 +129,8 @@ def group_table(jobs: Sequence[MergedJob], by: str, sort: str | None = None) -> 
     ]
     if by.startswith(LABEL):
         by = LABEL + _known_label(by.removeprefix(LABEL), members)
+    if sort and sort.startswith(LABEL):
+        sort = LABEL + _known_label(sort.removeprefix(LABEL), members)
     groups = [_group(key, some) for key, some in _grouped(jobs, members, by)]
     default = "start_timestamp_seconds" if by in ("run", "job") else "gpu_seconds"
     _sort(groups, sort or ("key" if by.startswith(LABEL) else default))
@@ -220,7 +225,13 @@ def _sort(groups: list[Group], column: str) -> None:
     """Names and times ascend, figures descend, and what is unknown comes last."""
 
     def order(group: Group) -> tuple[bool, float, str]:
-        value = getattr(group, column)
+        value: Any
+        if column.startswith(LABEL):
+            value = group.labels.get(column.removeprefix(LABEL))
+        elif column == "labels":
+            value = " ".join(map("=".join, user_labels(group.labels).items())) or None
+        else:
+            value = getattr(group, column)
         if isinstance(value, str):
             return False, _as_number(value), natural(value.casefold())
         if isinstance(value, Mapping):

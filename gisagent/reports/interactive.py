@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import overload
 
-from gisagent.insight.explain import explain
+from gisagent.insight.explain import explain_job
 from gisagent.model.report import Report
 from gisagent.records.merge import MergedJob
 from gisagent.reports import notebook
@@ -55,7 +55,7 @@ class JobReports(Sequence[JobReport]):
         if kind == "sample":
             # A job's own series is coarser: it also spans the time between its runs.
             return list(sample_rows([run for job in self._jobs for run in job.runs]))
-        return list(_ROWS[kind]([job.report for job in self._jobs]))
+        return list(_ROWS[kind](list(map(explain_job, self._jobs))))
 
     @overload
     def __getitem__(self, place: int) -> JobReport: ...
@@ -70,7 +70,7 @@ class JobReports(Sequence[JobReport]):
             raise UsageError(
                 f"reports go by position. For one job, write load(job={quoted(place)})."
             )
-        return for_python(explain(self._jobs[place].report))
+        return for_python(explain_job(self._jobs[place]))
 
     def __len__(self) -> int:
         return len(self._jobs)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from gisagent.insight import marks
-from gisagent.insight.explain import explain
+from gisagent.insight.explain import explain_job
 from gisagent.insight.findings import several_slurm_jobs
 from gisagent.model.report import FORMAT_VERSION, Report
 from gisagent.records.merge import MergedJob, is_about_lost_records
@@ -67,7 +67,7 @@ def render_jobs(jobs: Sequence[MergedJob], format: str, outlier_percent: float) 
     """Several plain jobs are first summed up in a table."""
     plain = [job for job in jobs if job.report.job.kind == "job"]
     table = group_table(plain, "job") if plain[1:] and format in ("text", "html") else None
-    reports = [explain(job.report) for job in jobs]
+    reports = [explain_job(job) for job in jobs]
     return render(reports, format, outlier_percent=outlier_percent, table=table)
 
 
@@ -77,7 +77,7 @@ def render_groups(
     """Only the table, but for JSON, which also holds the jobs."""
     if format == "csv":
         return groups_as_csv(table)
-    reports = [explain(job.report) for job in jobs] if format == "json" else []
+    reports = [explain_job(job) for job in jobs] if format == "json" else []
     return render(reports, format, outlier_percent=outlier_percent, table=table)
 
 

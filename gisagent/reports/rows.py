@@ -86,6 +86,7 @@ def sample_rows(reports: Sequence[Report]) -> Iterator[Row]:
                 **job,
                 **place,
                 "bus_id": gpu.bus_id,
+                "unused": gpu.uuid in report.unused_gpus,
                 "timestamp_seconds": round(began, 3),
                 "elapsed_seconds": round(began - (report.job.start_timestamp_seconds or start), 3),
                 "step_seconds": round(max(min(series.step_seconds, end - began), 0), 3),

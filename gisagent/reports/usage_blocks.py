@@ -98,7 +98,10 @@ def phase_blocks(report: Report, most: int = MAX_ROWS) -> Iterator[Block]:
             "Utilization",
             [marked(p, "utilization_ratio", percent(p.utilization_ratio)) for p in phases],
         ),
-        ("Peak memory", [size(phase.max_memory_used_bytes) for phase in phases]),
+        (
+            "Peak memory",
+            [marked(p, "max_memory_used_bytes", size(p.max_memory_used_bytes)) for p in phases],
+        ),
         ("Energy", list(map(joules, phases))),
     ]
     yield _table("Phases", words, figures, _rest(len(report.phases) - most))

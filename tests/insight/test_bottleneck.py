@@ -1,6 +1,7 @@
 """Each cause of slowness is named, and a job that fits none is not given one."""
 
 import json
+import random
 from dataclasses import replace
 
 import pytest
@@ -38,7 +39,18 @@ CHECKPOINTS = [(6, TRAINING, cpu(1, [0.2] * 4)), (3, IDLE, cpu(0.9, [0] * 4))] *
 JOBS = {
     "a transformer in bf16": ("compute", [SOUND]),
     "fp64 on the CUDA cores": ("compute", [(30, gpu(1, 0.99, fp64=0.9, dram=0.1), cpu())]),
-    "one long evaluation on the CPU": ("compute", [SOUND, (50, IDLE, cpu()), SOUND]),
+    "one evaluation on the CPU": ("compute", [SOUND, (15, IDLE, cpu()), SOUND]),
+    "one stall that is most of the job": ("unknown", [SOUND, (200, IDLE, cpu()), SOUND]),
+    "a quota of half a core": ("unknown", [(30, partly(0.4), cpu(0.5, throttled_ratio=1))]),
+    "a process that does not spin": ("unknown", [(30, partly(0.75), cpu(0.8))]),
+    "NCCL's threads": ("unknown", [(30, partly(0.5) | {"nvlink": 1e9}, cpu(1.5))]),
+    "a spin with traffic": ("unknown", [(90, SPINNING | {"pcie_rx_bytes_per_second": 3e7}, cpu())]),
+    "integer work on some SMs": ("unknown", [(90, gpu(1, 0.25, dram=0.003, watts=250), cpu())]),
+    "a child that saves": (
+        "stalls",
+        [(6, *SOUND[1:]), (3, IDLE, cpu(0, [1], write_bytes=1e9))] * 4,
+    ),
+    "pauses between cells": ("stalls", [(6, TRAINING, cpu()), (9, IDLE, cpu(0))] * 4),
     "elementwise": ("memory_bandwidth", [(30, gpu(1, 0.97, fp32=0.05, dram=0.88), cpu())]),
     "decoding": ("memory_bandwidth", [(30, gpu(0.95, 0.8, tensor=0.08, dram=0.6), cpu())]),
     "fp32 products": ("no_tensor_cores", [(30, gpu(1, 0.98, fp32=0.67, dram=0.1), cpu())]),
@@ -64,7 +76,10 @@ JOBS = {
         [(30, TRAINING | {"sm_clock_hertz": 1e9, "power_limit_watts": 300}, cpu())],
     ),
     "plain power capping": ("compute", [(30, TRAINING | {"sm_clock_hertz": 1.2e9}, cpu())]),
-    "a wait of under a minute": ("compute", [SOUND, (50, SPINNING, cpu()), SOUND]),
+    "a wait of under a minute": (
+        "compute",
+        [SOUND, SOUND, SOUND, (50, SPINNING, cpu()), *[SOUND] * 3],
+    ),
     "integer work": ("unknown", [(90, gpu(1, 0.99, watts=500), cpu())]),
     "a busy producer in a pipe": ("unknown", [(30, partly(0.3), cpu(0.3, other=1))]),
     "gaps with no sight of the host": ("unknown", [(30, partly(0.3), None)]),
@@ -101,6 +116,46 @@ def test_without_activity_counters_a_cause_is_right_or_unknown(name):
 def test_readings_that_are_far_apart_do_not_turn_stalls_into_another_cause():
     found = run((600, partly(0.66), cpu(1)), step=30).bottleneck
     assert (found.code, found.next_step) == ("unknown", "Record it again with --interval 1.")
+
+
+@pytest.mark.parametrize(("duty", "step"), [(0.7, 1), (0.5, 2), (0.5, 10)])
+def test_gaps_that_utilization_shows_as_on_and_off_are_no_stalls(duty, step):
+    chance, on, off = random.Random(1), without_activity(TRAINING), without_activity(IDLE)
+    script = [(step, on if chance.random() < duty else off, cpu(duty, [1])) for _ in range(300)]
+    assert run(*script, step=step).bottleneck.code == ("input" if step < 10 else "unknown")
+
+
+def test_stalls_in_which_the_job_is_idle_are_not_put_down_to_saving():
+    assert "waits for" in run(*JOBS["pauses between cells"][1]).bottleneck.next_step
+
+
+def test_a_last_brief_burst_does_not_turn_the_idle_end_into_a_stall():
+    report = run(SOUND, (200, IDLE, cpu()), (1, partly(0.03), cpu()), (2, IDLE, cpu()))
+    assert (report.bottleneck.code, report.time_budget.seconds["idle_at_end"]) == ("compute", 203)
+
+
+def test_a_hang_is_over_when_the_gpu_goes_idle():
+    report = run(SOUND, (80, SPINNING, cpu()), (100, IDLE, cpu(0)), end={"running": True})
+    assert "was hung: it made no progress for 1 min 20 s" in report.bottleneck.message
+    assert [report.time_budget.seconds[part] for part in ("stalled", "idle_at_end")] == [80, 100]
+
+
+@pytest.mark.parametrize(
+    ("rest", "parts"),
+    [([SOUND], {"working": 60, "stalled": 90}), ([], {"working": 30, "idle_at_end": 90})],
+)
+def test_a_restart_of_the_daemon_makes_no_second_start_up(rest, parts):
+    records = run(SOUND, (40, IDLE, cpu())), run((50, IDLE, cpu()), *rest, start=70)
+    budget = job_reports(records)[0].time_budget.seconds
+    assert {part: seconds for part, seconds in budget.items() if seconds} == parts
+
+
+def test_a_record_of_the_whole_cgroup_holds_the_runs_that_it_does_not_list():
+    whole = run((100, TRAINING, cpu(1, from_cgroup=True)))
+    inner = run(SOUND, start=20, driver=200)
+    usage = replace(inner.host_usage, processes=inner.host_usage.processes[:1])
+    (report,) = job_reports([whole, replace(inner, host_usage=usage)])
+    assert report.host_usage.cpu_seconds == 100
 
 
 def test_a_neighbours_work_is_never_the_jobs_bottleneck():
@@ -171,7 +226,12 @@ def test_a_running_job_is_hung_now_and_an_ended_one_was():
 
 @pytest.mark.parametrize(
     ("other", "use", "hung"),
-    [(IDLE, cpu(), True), (TRAINING, cpu(), False), (IDLE, cpu(write_bytes=5 * 10**8), False)],
+    [
+        (IDLE, cpu(0), True),
+        (IDLE, cpu(1), False),
+        (TRAINING, cpu(), False),
+        (IDLE, cpu(0, write_bytes=5 * 10**8), False),
+    ],
 )
 def test_ranks_that_wait_for_one_that_works_or_saves_are_not_hung(other, use, hung):
     report = run(SOUND, (90, [SPINNING, other], use), SOUND)
@@ -214,7 +274,9 @@ def test_a_straggling_node_is_named():
 
 def test_gpus_that_are_alike_or_exchange_nothing_have_no_straggler():
     assert run((30, [OVERLOADED] * 4, cpu())).bottleneck.code == "compute"
-    apart = [{**readings, "nvlink": 0} for readings in (WAITING, HOT)]
+    apart = [
+        {**readings, "nvlink": 0, "pcie_tx_bytes_per_second": 6e8} for readings in (WAITING, HOT)
+    ]
     found = run((30, apart, cpu())).bottleneck
     assert (found.code, found.uuid) == ("throttled", "GPU-node1-1")
 
@@ -246,6 +308,11 @@ def test_a_small_job_is_told_the_slice_that_it_would_fit(sm, gib, fits):
     report = run((40, gpu(0.9, sm, fp32=0.01, memory_used_bytes=gib * GIB), cpu()))
     steps = [each.next_step for each in report.findings if each.code == "oversized"]
     assert [f"a {fits} MIG slice" in step for step in steps] == ([True] if fits else [])
+
+
+def test_ranks_that_exchange_data_are_not_sent_to_slices():
+    small = gpu(0.9, 0.05, fp32=0.01, memory_used_bytes=GIB, nvlink=5e9)
+    assert "oversized" not in codes(run((40, [small] * 2, cpu())))
 
 
 def test_each_run_keeps_its_own_bottleneck_and_unlike_runs_are_not_averaged():

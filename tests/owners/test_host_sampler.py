@@ -99,7 +99,9 @@ def test_the_cores_follow_the_jobs_affinity(start, monkeypatch):
     assert start().do("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])").cores <= 1
 
 
-def test_in_a_container_the_topmost_process_with_cuda_drives_the_gpu(start, monkeypatch):
+def test_in_a_container_a_process_with_cuda_drives_a_gpu_unless_it_is_a_forked_worker(
+    start, monkeypatch
+):
     monkeypatch.setattr(host_sampler, "_CUDA_SEARCH_SECONDS", 0)
 
     class WithCuda(Machine):
@@ -111,6 +113,8 @@ def test_in_a_container_the_topmost_process_with_cuda_drives_the_gpu(start, monk
     assert job.do().gpu_process_cpu_seconds is None
     usage = job.do("cuda = open('/dev/zero'); child(lambda: burn(0.3), stay=60)")
     assert [process.role for process in usage.processes] == ["gpu_process", "worker"]
+    usage = job.do("import subprocess; subprocess.Popen(['sleep', '60'], stdin=cuda)")
+    assert [process.role for process in usage.processes] == ["gpu_process"] * 2 + ["worker"]
 
 
 def test_a_reading_that_blocks_never_holds_up_a_round(monkeypatch):

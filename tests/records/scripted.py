@@ -62,7 +62,7 @@ def owning(*ours, others=()):
 
 
 def recording(cards=None, *, interval=1, identify=None, **job):
-    info = JobInfo(**{"id": "42", **job})
+    info = JobInfo(**{"id": "42", "gpus_chosen": False, **job})
     return Recording(info, cards or [card()], interval=interval, identify=identify or owning(100))
 
 

@@ -11,6 +11,7 @@ from gisagent.insight.explain import job_reports
 from gisagent.model.snapshot import GpuProcess
 from gisagent.records.files import STALE_SECONDS, read_records
 from gisagent.records.store import write_record
+from gisagent.reports.rows import sample_rows
 from gisagent.reports.text import job_text, summary_line
 from gisagent.util.process_mark import own_mark
 from tests.records.scripted import (
@@ -138,6 +139,17 @@ def test_a_recording_inside_another_is_marked_as_its_part(inner, lineage, whole)
     assert ("Part of job 42." in words(second)) == bool(whole)
 
 
+def test_a_part_has_the_labels_of_its_whole_and_its_own():
+    outer = replace(record(labels={"a": "1", "b": "1"}), lineage_pids=(10,))
+    inner = replace(record(span(5), id="block", labels={"b": "2"}), lineage_pids=(11, 10))
+    assert job_reports([outer, inner])[1].job.labels == {"a": "1", "b": "2"}
+
+
+def test_the_series_mark_the_cards_that_are_not_the_jobs():
+    marks = {row["uuid"]: row["unused"] for row in sample_rows([workstation_job()])}
+    assert list(marks.values()) == [True, False, True]
+
+
 def test_a_block_inside_a_run_of_the_same_job_does_not_rename_the_job():
     outer = replace(record(name="train"), lineage_pids=(10,))
     [job] = job_reports([outer, replace(record(span(5), name="block"), lineage_pids=(11, 10))])
@@ -155,7 +167,10 @@ def test_a_workstation_job_leads_with_the_card_that_it_used():
 
 @pytest.mark.parametrize(
     ("given", "step"),
-    [({"labels": SLURM}, "Ask for fewer GPUs"), ({"gpus_chosen": True}, "Check that")],
+    [
+        ({"labels": SLURM}, "Ask for fewer GPUs"),
+        *(({"gpus_chosen": chosen}, "Check that") for chosen in (True, None)),
+    ],
 )
 def test_a_gpu_that_a_job_was_given_and_left_idle_is_its_own(given, step):
     job = workstation_job(**given)

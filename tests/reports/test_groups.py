@@ -113,6 +113,8 @@ def test_json_and_csv_give_the_same_groups_and_json_keeps_its_jobs(report):
         (["--by", "partition"], ["gpu", None]),
         (["--by", "label:lr", "--sort", "GPU-hours"], ["0.01", "3e-4", None]),
         (["--sort", "Idle GPU-hours"], ["3_1", "3_0", "3_2", "solo"]),
+        (["--sort", "label:LR"], ["3_1", "3_0", "3_2", "solo"]),
+        (["--sort", "Labels"], ["3_0", "3_2", "3_1", "solo"]),
         (["--sort", "exit"], ["3_1", "3_0", "3_2", "solo"]),
         (["--by", "job", "--since", "2023-11-16"], ["3_2", "solo"]),
         (["--by", "job", "--job", "3"], ["3_0", "3_1", "3_2"]),

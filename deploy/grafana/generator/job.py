@@ -152,7 +152,7 @@ def _over_time() -> list[Panel]:
         graph("Where the time went", "GPU hours so far, by part.",
               {"{{part}}": f"sum by (part) ({OURS('job_time_budget_seconds')}) / 3600"},
               Style(decimals=2), width=8, stacked=True),
-        graph("Time without progress", "Since any of its GPUs last computed or moved data.",
+        graph("Time without progress", "Since any of its GPUs, or a process of one, last worked.",
               {"no progress": f"min({OURS('job_gpu_no_progress_seconds')})"}, style.DURATION,
               width=8),
         graph("Power", "Its share of its cards' draw.", {"power": f"sum({power})"}, style.WATTS,

@@ -34,7 +34,7 @@ def collect_jobs(inputs: ScrapeInputs) -> Iterator[Metric]:
         ("shared", held, "1 if another job has used the card meanwhile."),
         ("processes", live, "The job's processes on the GPU; 0 if it idles."),
         ("memory_used_bytes", live, "Memory that the job's processes hold."),
-        ("no_progress_seconds", live, "Time since the GPU last computed or moved data."),
+        ("no_progress_seconds", live, "Time since the GPU, or its process on the CPU, worked."),
         ("peak_memory_used_bytes", held, "Most memory that the job held."),
     ):
         attribute = stem.removesuffix("_total")

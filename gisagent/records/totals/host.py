@@ -21,6 +21,7 @@ class _Family:
     """A process that drives a GPU, and its descendants, in cores."""
 
     own: float = 0.0
+    own_wait: float = 0.0
     workers: float = 0.0
     # Of one worker, with the time that it waited for a core.
     busiest_worker: float = 0.0
@@ -62,6 +63,7 @@ class HostTotals:
                 cores = process.cpu_seconds / seconds
                 wanted = cores + (process.cpu_wait_seconds or 0) / seconds
                 family.own += cores * (role == "gpu_process")
+                family.own_wait += (wanted - cores) * (role == "gpu_process")
                 family.workers += ended + cores * (role == "worker")
                 busiest = max(family.busiest_worker, ended, wanted * (role == "worker"))
                 family.busiest_worker = min(busiest, 1)
@@ -109,21 +111,22 @@ class HostTotals:
         if sample is None or now - sample.monotonic > sample.seconds + _STALE_SECONDS:
             return {}
         used = sample.cpu_seconds / sample.seconds
+        driving = sum(family.own + family.workers for family in self._families.values())
         found = _known(
             cpu_cores=used,
+            other_cores=max(used - driving, 0),
             cpu_used_ratio=sample.cores and min(used / sample.cores, 1),
             cpu_throttled_ratio=sample.throttled_ratio,
             read_bytes_per_second=sample.read_bytes and sample.read_bytes / sample.seconds,
             write_bytes_per_second=sample.write_bytes and sample.write_bytes / sample.seconds,
         )
         if mine := [f for pid, f in self._families.items() if on_gpu is None or pid in on_gpu]:
-            driving = sum(family.own + family.workers for family in self._families.values())
             found |= {
                 # Each rank of a launch may also hold a context on the first GPU.
                 "gpu_process_cores": max(family.own for family in mine),
                 "worker_cores": sum(family.workers for family in mine),
                 "busiest_worker_ratio": max(family.busiest_worker for family in mine),
-                "other_cores": max(used - driving, 0),
+                "gpu_process_wait_ratio": max(family.own_wait for family in mine),
                 "io_waiting_processes": sum(family.blocked for family in mine),
             }
         return found
@@ -179,7 +182,7 @@ def _known(**values: float | None) -> dict[str, float]:
 def _cuda_parents(processes: Mapping[int, ProcessUse]) -> list[int]:
     """A forked worker inherits its parent's open devices, and so only looks like a CUDA process."""
     using = {pid for pid, process in processes.items() if process.uses_cuda}
-    return [pid for pid in using if processes[pid].parent not in using]
+    return [pid for pid in using if not (processes[pid].forked and processes[pid].parent in using)]
 
 
 def _drivers_of(

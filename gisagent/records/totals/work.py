@@ -5,7 +5,7 @@ seconds still shows in a job of days, whose plots have long since averaged it aw
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from gisagent.model.explanation import HUNG_SECONDS, TIME_PARTS, Pause, Work
 from gisagent.model.health import SLOWDOWN_BITS
@@ -16,8 +16,9 @@ IDLE_BELOW = 0.015
 # A shorter gap is part of the work.
 STALL_SECONDS = 0.9
 MAX_PAUSES = 4
-# Loading a model and compiling it make brief bursts, long before the work begins.
-_EARLY_BURSTS, _EARLY_BURST_SECONDS, _EARLY_BURST_SHARE = 8, 10, 0.25
+# Loading, compiling and saving a model make brief bursts, long before and after the work.
+_EARLY_BURSTS, _BRIEF_SECONDS, _BRIEF_SHARE = 8, 10, 0.25
+_WORKING_CORES = 0.5
 _PIPES = tuple(f"{pipe}_activity_ratio" for pipe in ("tensor", "fp16", "fp32", "fp64"))
 _PCIE = ("pcie_rx_bytes_per_second", "pcie_tx_bytes_per_second")
 _KEPT = (
@@ -30,37 +31,46 @@ _SLOWDOWNS = {
     "braked_ratio": SLOWDOWN_BITS["hardware"] | SLOWDOWN_BITS["power_brake"],
 }
 # More than this is data on its way: to or from the card, or between the job and its files.
-_TRAFFIC_BYTES_PER_SECOND = 20e6
+TRAFFIC_BYTES_PER_SECOND = 20e6
 
 
 def can_tell_spinning(values: Mapping[str, float]) -> bool:
     return {"sm_activity_ratio", "dram_activity_ratio", *_PCIE, *_PIPES[:1]} <= values.keys()
 
 
-def _spins(values: Mapping[str, float]) -> bool:
-    """True if the card is busy with a kernel that only waits, as in a collective."""
+def _spins(values: Mapping[str, float], *, whole: bool) -> bool:
+    """True if the GPU is busy with a kernel that only waits, as in a collective."""
     if not can_tell_spinning(values):
         return False
     sms = values["sm_activity_ratio"]
-    traffic = sum(values[name] for name in _PCIE)
+    # A slice has its card's traffic, which may be a neighbour's.
+    traffic = sum(values[name] for name in _PCIE) if whole else 0
     # Integer work shows in no pipe that we read, but it fills the SMs and draws power.
     cool = values.get("power_watts", 1) < 0.3 * values.get("power_limit_watts", 0)
     return (
         values.get("utilization_ratio", values.get("graphics_activity_ratio", 0)) >= 0.9
         and max(values.get(pipe, 0) for pipe in _PIPES) <= min(0.001, 0.02 * sms)
         and values["dram_activity_ratio"] < 0.005
-        and traffic < _TRAFFIC_BYTES_PER_SECOND
-        and (sms < 0.3 or cool)
+        and traffic < TRAFFIC_BYTES_PER_SECOND
+        and (sms < 0.2 or cool)
     )
+
+
+def _host_progresses(host: Mapping[str, float], *, spinning: bool) -> bool:
+    """As when one rank saves a checkpoint, or prepares the data, and the others wait for it."""
+    traffic = sum(host.get(f"{way}_bytes_per_second", 0) for way in ("read", "write"))
+    cores = host.get("gpu_process_cores", host.get("other_cores", 0)) + host.get("worker_cores", 0)
+    # A process that waits for its own GPU spins on a core too.
+    return traffic >= TRAFFIC_BYTES_PER_SECOND or (cores >= _WORKING_CORES and not spinning)
 
 
 class _Sums:
     """The readings of some stretches of time."""
 
-    __slots__ = ("areas", "count", "seconds", "spun_seconds", "times")
+    __slots__ = ("areas", "count", "seconds", "times")
 
     def __init__(self, parts: Iterable["_Sums"] = ()) -> None:
-        self.seconds = self.spun_seconds = 0.0
+        self.seconds = 0.0
         self.count = 0
         self.areas: defaultdict[str, float] = defaultdict(float)
         self.times: defaultdict[str, float] = defaultdict(float)
@@ -96,11 +106,12 @@ class WorkTotals:
 
     def __init__(self, *, whole: bool) -> None:
         self._whole = whole
-        self._startup = _Sums()
-        # Each with the gap after it. Only later work shows whether they are still the start-up.
-        self._early: list[tuple[_Sums, _Sums]] = []
-        self._working, self._stalled = _Sums(), _Sums()
-        self._burst, self._gap = _Sums(), _Sums()
+        # A gap comes before each burst, and after the last. Only the first few and the last two
+        # stay apart: later work may show that they are the start-up, or came after the work.
+        self._bursts: list[_Sums] = []
+        self._gaps = [_Sums()]
+        # The present stretch of spinning; and those that lasted, which are stalled time anywhere.
+        self._spin, self._hung = _Sums(), _Sums()
         self._pauses: list[Pause] = []
         self.pause: Pause | None = None
 
@@ -119,16 +130,14 @@ class WorkTotals:
             values |= {name: bool(int(reasons) & mask) for name, mask in _SLOWDOWNS.items()}
         if self._whole and (flops := estimate_flops(card)) is not None:
             values["flops_per_second"] = flops
-        spinning = _spins(card)
-        if max(either) >= IDLE_BELOW and not spinning:
-            self._end_pause()
-            self._end_gap()
-            self._burst.add(seconds, values)
-            return
-        self._gap.add(seconds, values | {"busy_ratio": 0} if spinning else values)
-        self._gap.spun_seconds += seconds * spinning
-        traffic = sum(host.get(f"{way}_bytes_per_second", 0) for way in ("read", "write"))
-        if traffic >= _TRAFFIC_BYTES_PER_SECOND:  # As when one rank writes a checkpoint.
+        if not (spinning := _spins(card, whole=self._whole)):
+            self._end_spin()
+            if max(either) >= IDLE_BELOW:
+                self._end_pause()
+                self._burst().add(seconds, values)
+                return
+        (self._spin if spinning else self._gaps[-1]).add(seconds, values | {"busy_ratio": 0})
+        if _host_progresses(host, spinning=spinning):
             self._end_pause()
         else:
             pause = self.pause or Pause(end - seconds, end, 0)
@@ -138,42 +147,46 @@ class WorkTotals:
         if self.pause:
             self._pauses, self.pause = longest_pauses([*self._pauses, self.pause]), None
 
-    def _end_gap(self) -> None:
-        burst, gap = self._burst, self._gap
-        if not gap.seconds:
-            return
-        self._gap = _Sums()
-        if not burst.seconds:
-            self._startup = gap
-        elif gap.seconds < STALL_SECONDS:
-            gap.count = 0
-            burst.absorb(gap)
+    def _end_spin(self) -> None:
+        if self._spin.seconds >= HUNG_SECONDS:
+            self._hung.absorb(self._spin)
+        elif self._spin.seconds:
+            self._gaps[-1].absorb(self._spin)
+            self._gaps[-1].count = 1
         else:
-            self._burst = _Sums()
-            brief = burst.seconds <= _EARLY_BURST_SECONDS and len(self._early) < _EARLY_BURSTS
-            if brief and not self._working.seconds:
-                self._early.append((burst, gap))
-            else:
-                self._working.absorb(burst)
-                self._stalled.absorb(gap)
+            return
+        self._spin = _Sums()
+        if self.pause and self.pause.busy_seconds >= HUNG_SECONDS:
+            self._end_pause()
+
+    def _burst(self) -> _Sums:
+        """The one that work now belongs to."""
+        bursts, gaps = self._bursts, self._gaps
+        if not bursts or gaps[-1].seconds >= STALL_SECONDS:
+            bursts.append(_Sums())
+            gaps.append(_Sums())
+            if len(bursts) > _EARLY_BURSTS + 3:
+                bursts[_EARLY_BURSTS].absorb(bursts.pop(_EARLY_BURSTS + 1))
+                gaps[_EARLY_BURSTS + 1].absorb(gaps.pop(_EARLY_BURSTS + 2))
+        elif gaps[-1].seconds:
+            bursts[-1].absorb(gaps[-1])
+            gaps[-1] = _Sums()
+        return bursts[-1]
 
     def _parts(self) -> dict[str, list[_Sums]]:
-        bursts = [*(burst for burst, _ in self._early), self._working, self._burst]
-        gaps = [*(gap for _, gap in self._early), self._stalled]
-        early = 0
-        while early < len(self._early) and gaps[early].spun_seconds < HUNG_SECONDS:
-            later = bursts[early + 1 :]
-            usual = sum(each.busy_seconds for each in later) / sum(each.count for each in later)
-            if bursts[early].busy_seconds >= _EARLY_BURST_SHARE * usual:
-                break
-            early += 1
+        bursts, gaps = self._bursts, self._gaps
+        first, end = 0, len(bursts)
+        while first < min(end - 1, _EARLY_BURSTS) and _is_brief(bursts[first], bursts[first + 1 :]):
+            first += 1
+        if first < end - 1 and _is_brief(bursts[-1], bursts[first:-1], after=gaps[-2]):
+            end -= 1
         parts: dict[str, list[_Sums]] = {name: [] for name in TIME_PARTS}
-        parts["startup"] += [*bursts[:early], *gaps[:early]]
-        parts["working"] += bursts[early:]
-        parts["stalled"] += gaps[early:]
-        last = "idle_at_end" if self._burst.seconds else "never_used"
-        for gap, name in ((self._startup, "startup"), (self._gap, last)):
-            parts["stalled" if gap.spun_seconds >= HUNG_SECONDS else name].append(gap)
+        parts["startup" if bursts else "never_used"] += [*bursts[:first], *gaps[: first + 1]]
+        parts["working"] += bursts[first:end]
+        parts["stalled"] += [*gaps[first + 1 : end], self._hung]
+        parts["idle_at_end"] += [*bursts[end:], *gaps[end:]] if bursts else []
+        last = "idle_at_end" if bursts else "never_used"
+        parts["stalled" if self._spin.seconds >= HUNG_SECONDS else last].append(self._spin)
         return parts
 
     def seconds(self) -> dict[str, float]:
@@ -188,6 +201,13 @@ class WorkTotals:
         pauses = longest_pauses([*self._pauses, *filter(None, [self.pause])])
         counts, rounded = (working.count, stalled.count), tuple(pause.later(0) for pause in pauses)
         return Work(seconds, *counts, working.means(), stalled.means(), rounded)
+
+
+def _is_brief(burst: _Sums, others: Sequence[_Sums], after: _Sums | None = None) -> bool:
+    """Beside the others. ``after``: the gap before a last burst, which may only be cut short."""
+    usual = sum(each.busy_seconds for each in others) / sum(each.count for each in others)
+    brief = burst.seconds <= _BRIEF_SECONDS and burst.busy_seconds < _BRIEF_SHARE * usual
+    return brief and (after is None or after.seconds > _BRIEF_SECONDS)
 
 
 def longest_pauses(pauses: Iterable[Pause]) -> list[Pause]:
