@@ -74,6 +74,8 @@ def card_readings(card: Card, history: History, busy: float, allocated: int) -> 
         replaced["memory_clock_hertz"] = idle["max_memory_clock_hertz"]
     values = {name: replaced.get(name, value + added.get(name, 0)) for name, value in idle.items()}
     values.update(_memory(idle, allocated))
+    if not values.get("nvlink_links_up"):
+        values.pop("nvlink_speed_bytes_per_second", None)
     if card.slices:
         for name in ("utilization", "memory_utilization", "encoder_utilization"):
             values.pop(f"{name}_ratio", None)

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
+from gisagent.jobs.labels import MAX_LABELS
 from gisagent.jobs.recording import Recording
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.host import HostSample
-from gisagent.model.job_info import JobInfo
+from gisagent.model.job_info import OWN_LABELS, JobInfo, user_labels
 from gisagent.model.snapshot import GpuProcess, Snapshot
 from gisagent.node.node import Node
 from gisagent.owners.host_sampler import Scope
@@ -23,7 +24,6 @@ from gisagent.tracking.series import JobSeries
 from gisagent.tracking.view import JobGpuRow, JobRow
 
 MAX_NAME_CHARACTERS = 256
-MAX_LABELS = 32
 # The label that holds the run ID of the record which this one continues, after a restart.
 CONTINUES = "continues"
 
@@ -56,7 +56,8 @@ class RunningJob:
 
     def describe(self, info: JobInfo, continues: str | None = None) -> None:
         """Limited in size: its user chose most of this, and each of its records repeats it."""
-        given = islice(info.labels.items(), MAX_LABELS)
+        given = [(key, text) for key, text in info.labels.items() if key in OWN_LABELS]
+        given += islice(user_labels(info.labels).items(), MAX_LABELS)
         labels = {key[:MAX_NAME_CHARACTERS]: text[:MAX_NAME_CHARACTERS] for key, text in given}
         ours = {
             "recorded_by": "daemon",

@@ -158,7 +158,7 @@ def test_a_task_of_an_array_is_found_by_the_name_that_squeue_shows(node):
     node.run("job", "run", "--", "true", env=array)
     eventually(lambda: list(node.folder.glob("*.txt")))
     done = node.run("report", "--job", "4242_7", *node.folder.iterdir())
-    assert (done.stdout.split("\n")[0], done.stderr) == ("Job 4250 (true)", "")
+    assert (done.stdout.split("\n")[0], done.stderr) == ("Job 4242_7 (true)", "")
     assert node.run("report", preexec_fn=lambda: os.close(1)).returncode == 0
 
 
