@@ -11,6 +11,7 @@ from gisagent.cli.job_options import (
     GroupName,
     Labels,
     Name,
+    given_labels,
     output_folder,
     output_option,
 )
@@ -19,7 +20,6 @@ from gisagent.cli.options import Json, options
 from gisagent.cli.output import print_json, say, warn
 from gisagent.jobs.client import JobClient
 from gisagent.jobs.identity import identify, in_slurm_hook, slurm_job_id, with_labels
-from gisagent.jobs.labels import parse_labels
 from gisagent.jobs.plan import Plan
 from gisagent.mapping.selector import Selector
 from gisagent.model.job_info import JobInfo, shown_id
@@ -54,7 +54,7 @@ def start(
     as_json: Json = False,
 ) -> None:
     """Start recording work that gisagent does not launch."""
-    job = with_labels(_named_job(job_id, name), parse_labels(labels or ()))
+    job = with_labels(_named_job(job_id, name), given_labels(labels))
     plan = Plan(settings, job, selector, output_folder(output), dcgm_group_name=group_name)
     started = JobClient(settings, warn).start(plan, pid)
     if started is False:

@@ -9,6 +9,7 @@ import typer
 from gisagent.cli.options import NODE
 from gisagent.cli.output import warn
 from gisagent.jobs.identity import in_slurm_hook
+from gisagent.jobs.labels import parse_labels
 from gisagent.jobs.launch.hooks import require_own_folder
 from gisagent.util import parsers
 from gisagent.util.text import quoted
@@ -16,12 +17,12 @@ from gisagent.util.text import quoted
 RECORDING = (*NODE, "interval", "dcgm_group")
 
 
-def _warn_of_lists(labels: list[str] | None) -> list[str] | None:
+def given_labels(labels: list[str] | None) -> dict[str, str]:
     """kubectl takes a=1,b=2 for two labels. Here a value may hold any text."""
     for text in labels or ():
         if re.match(r"[^=]+=[^,=]*, ?[\w.-]+=", text):
             warn(f"{quoted(text)} is kept as one label. For several, repeat --label.")
-    return labels
+    return parse_labels(labels or ())
 
 
 Name = Annotated[
@@ -29,12 +30,7 @@ Name = Annotated[
 ]
 Labels = Annotated[
     list[str] | None,
-    typer.Option(
-        "--label",
-        metavar="KEY=VALUE",
-        help="A label for reports. Repeatable.",
-        callback=_warn_of_lists,
-    ),
+    typer.Option("--label", metavar="KEY=VALUE", help="A label for reports. Repeatable."),
 ]
 GroupName = Annotated[
     str | None,

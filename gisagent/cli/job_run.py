@@ -10,13 +10,14 @@ from gisagent.cli.job_options import (
     GroupName,
     Labels,
     Name,
+    given_labels,
     output_folder,
     output_option,
 )
 from gisagent.cli.options import options
 from gisagent.cli.output import say, warn
 from gisagent.jobs.identity import with_labels
-from gisagent.jobs.labels import command_line, parse_labels
+from gisagent.jobs.labels import command_line
 from gisagent.jobs.launch.run import identify_run, run_recorded
 from gisagent.jobs.plan import Plan
 from gisagent.mapping.selector import Selector
@@ -52,7 +53,7 @@ def run(
     if not words[0]:
         raise UsageError("the command is empty. Write it after --, as in: -- python train.py")
     job, slurm_job_id = identify_run(words, job_id, name, all_nodes)
-    job = with_labels(job, parse_labels(labels or ()))
+    job = with_labels(job, given_labels(labels))
     if record_command:
         job = replace(job, command=command_line(words))
     try:

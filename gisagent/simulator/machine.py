@@ -99,6 +99,9 @@ class SimulatedMachine(Machine):
         names = {name.split("/")[0] for name in below if "/" in name}
         return sorted(names) if below else super().subfolders(path)
 
+    def cpu_affinity(self, pid: int) -> set[int]:
+        return set(range(8)) if pid >= FIRST_MADE_UP_PID else super().cpu_affinity(pid)
+
     def readlink(self, path: str) -> str:
         if path in self.simulation.files():
             return self.simulation.files()[path]

@@ -113,7 +113,9 @@ class SimulatedWorker(Worker):
         if self._shown != (duty, self._memory_bytes):
             self._shown = duty, self._memory_bytes
             self._simulation.set_load(self._uuid, self.pid, *self._shown)
-        self._values = self._simulation.readings(self._card)  # The load sets the clocks.
+        # The load sets the clocks. Totals that come after it are of the work done under it.
+        if duty:
+            self._values = self._simulation.readings(self._card)
 
     def _as_cuda_sees_it(self) -> SimulatedCard:
         card, values, sms = self._card, self._values, self._card.sms

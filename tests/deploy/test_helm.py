@@ -176,10 +176,11 @@ def test_the_rules_and_dashboards_come_through_helm_unchanged():
     found = rendered(MONITORING)
     rules = yaml.safe_load((DEPLOY / "prometheus/rules.yml").read_text())
     assert found["PrometheusRule"]["spec"] == rules
-    shipped = {name: json.loads(text) for name, text in found["ConfigMap"]["data"].items()}
+    maps = [item for item in objects(MONITORING) if item["kind"] == "ConfigMap"]
+    shipped = {name: json.loads(text) for each in maps for name, text in each["data"].items()}
     assert shipped == {f"gisagent-{name}.json": value for name, value in DASHBOARDS.items()}
     # kubectl apply keeps a copy in an annotation.
-    assert len(json.dumps(found["ConfigMap"], separators=(",", ":"))) < 256 * 1024
+    assert all(len(json.dumps(each, separators=(",", ":"))) < 256 * 1024 for each in maps)
 
 
 def test_the_chart_is_whole_in_the_sdist_and_once_packaged(tmp_path):

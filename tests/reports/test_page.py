@@ -48,7 +48,7 @@ def test_each_gpus_line_is_drawn_at_its_value_on_the_axis(visit):
         return lambda gpu: steady(time, 200 * (gpu.index.nvml + 1))
 
     page = visit([record(readings=readings, cards=[card(0), card(1)])])
-    assert page.locator(".legend li").all_inner_texts() == ["GPU 0", "GPU 1"]
+    assert page.locator("h2 + .legend li").all_inner_texts() == ["GPU 0", "GPU 1"]
     assert page.locator("figure").count() == 5
     for line, watts in zip(page.locator(f"{POWER} .line").all(), ("200", "400"), strict=True):
         drawn = line.bounding_box()

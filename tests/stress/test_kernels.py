@@ -302,4 +302,5 @@ def test_only_an_error_under_load_is_blamed_on_the_card(library, monkeypatch, fa
     verdict = causes.explain(failure, started=False)
     assert (verdict.result, verdict.reasons[0].code) == (result, code)
     assert f"error {fails.partition(':')[2]}" in verdict.reasons[0].message
-    assert ("Module" in fails) == ("the compiler's log" in verdict.reasons[0].message)
+    compiling = "Module" in fails and code != "out_of_memory"
+    assert compiling == ("the compiler's log" in verdict.reasons[0].message)

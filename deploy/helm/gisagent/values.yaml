@@ -68,7 +68,7 @@ prometheusRule:
   docsUrl: docs
   labels: {}
 
-# A ConfigMap for Grafana's dashboard sidecar.
+# ConfigMaps for Grafana's dashboard sidecar.
 dashboards:
   enabled: false
   labels:
