@@ -78,6 +78,9 @@ in_a_job() {
 without_a_job() {
     node=$1
     shift 2
+    # Without a job Slurm does not name the cluster, and records of different clusters do not merge.
+    SLURM_CLUSTER_NAME=$(scontrol show config | awk '$1 == "ClusterName" { print $3 }')
+    export SLURM_CLUSTER_NAME
     srun --no-allocate --nodelist="$node" sh -c "$script" sh "$@" </dev/null >"$folder/$node.log" 2>&1 &
     echo $! >"$scratch/$node.pid"
     wait $!

@@ -38,10 +38,10 @@ def identify(
 ) -> JobInfo:
     """What the caller gives stands before what Slurm says. With no ID at all, one is made up."""
     job_id = None if job_id is None else parse_job_id(job_id)
-    slurm_id = slurm_job_id(environ)
+    slurm_id, cluster = slurm_job_id(environ), environ.get("SLURM_CLUSTER_NAME") or None
     if slurm_id is None:
-        uid = os.getuid()
-        return JobInfo(job_id or _new_id(), name or default_name, kind, user_name(uid), uid)
+        uid, name = os.getuid(), name or default_name
+        return JobInfo(job_id or _new_id(), name, kind, user_name(uid), uid, cluster)
 
     job_uid = _number(environ, "SLURM_JOB_UID")
     uid = os.getuid() if job_uid is None else job_uid
@@ -57,7 +57,7 @@ def identify(
         kind=kind,
         user=environ.get("SLURM_JOB_USER") or user_name(uid),
         uid=uid,
-        cluster=environ.get("SLURM_CLUSTER_NAME") or None,
+        cluster=cluster,
         restart=_number(environ, "SLURM_RESTART_COUNT", "SLURM_JOB_RESTART_COUNT") or 0,
         step=step or ("batch" if environ.get("ENVIRONMENT") == "BATCH" else None),
         task=_number(environ, *_MPI_RANKS, *(["SLURM_PROCID"] if step else [])),

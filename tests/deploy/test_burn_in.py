@@ -9,6 +9,7 @@ from tests.support import ROOT, eventually
 COMMANDS = {
     "sinfo": "echo node1 drained gpu:8",
     "scancel": "true",
+    "scontrol": "echo ClusterName = lab",
     "srun": "echo $$ >srun.tmp && mv srun.tmp srun.pid && exec sleep 60",
 }
 
