@@ -89,14 +89,17 @@ def _expected_of_pairs(card: Facts) -> dict[Pair, Expectation]:
     pairs = _pairs(card.cards)
     # Over PCIe, a copy is as slow as the slower of the two cards' links.
     links = {
-        each.uuid: (each.bench.pcie_link_generation or 0, each.bench.pcie_link_width or 0)
+        each.uuid: (each.bench.pcie_link_generation, each.bench.pcie_link_width)
         for each in card.cards
-        if each.bench
+        if each.bench and each.bench.pcie_link_generation and each.bench.pcie_link_width
     }
 
     def kind(pair: Pair) -> object:
         way = pairs[pair][1]
-        return way if way and way.nvlinks else (way, frozenset(links.get(end) for end in pair))
+        if way and way.nvlinks:
+            return way
+        # A pair with an unknown link is like no other.
+        return (way, frozenset(links[end] for end in pair)) if links.keys() >= {*pair} else pair
 
     found = {}
     for pair, (_, way) in pairs.items():

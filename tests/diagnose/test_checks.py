@@ -257,6 +257,13 @@ def test_a_bad_card_is_told_from_a_bad_pair(count, way, rate_of, results):
     assert found == results.split()
 
 
+def test_pairs_whose_pcie_links_are_unknown_are_not_taken_to_be_alike():
+    node = node_of(4, lambda *ends: 5e9 if {*ends} == {0, 1} else 40e9, PCIE)
+    assert check(node[0], "peers").result == "fail"
+    cards = [replace(f.gpu, bench=replace(f.gpu.bench, pcie_link_width=None)) for f in node]
+    assert check(replace(node[0], gpu=cards[0], cards=cards), "peers").result == "pass"
+
+
 @pytest.mark.parametrize(
     ("bad", "culprits"),
     [("01 10", ""), ("01 02", "0"), ("10 20 01 02", "0"), ("01 02 10 12 20 21", "")],

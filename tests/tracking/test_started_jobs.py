@@ -123,7 +123,7 @@ def test_counters_carry_on_after_an_orderly_restart_but_never_from_older_figures
     if prolog:
         hook(node, "job_start", 42, uuids=[uuid])
     node.simulation.set_load(uuid, PID, cgroup=slurm(42))
-    before = daemon.until(lambda scrape: (scrape.value(HELD) or 0) > 1)
+    before = daemon.until(lambda scrape: (scrape.value(HELD) or 0) > 1 and scrape.value(ENERGY))
     daemon.stop()
     daemon = serve(interval="1h")
     after = daemon.until(lambda scrape: scrape.all(HELD))
@@ -283,9 +283,10 @@ def test_what_a_user_says_of_a_job_cannot_swell_the_daemons_replies(node, tracki
 
 def test_a_peak_at_a_jobs_end_is_not_lost(node, serve):
     daemon, uuid = serve(interval="1h"), node.cards[0].uuid
-    hook(node, "job_start", 42, uuids=[uuid])
+    # Not from a hook, which gives up on its reading when the machine is busy.
+    request(node.settings, "job_start", id="x", uuids=[uuid])
     node.simulation.inject("reading", uuid, name="power_watts", value=444)
-    request(node.settings, "job_stop", id="42", hook=True)
+    request(node.settings, "job_stop", id="x")
     assert daemon.until(lambda s: s.value("gpu_peak_power_watts", uuid=uuid) == 444)
 
 
