@@ -190,17 +190,20 @@ class WorkTotals:
         return parts
 
     def seconds(self) -> dict[str, float]:
-        parts = self._parts().items()
-        return {name: round(sum(each.seconds for each in part), 3) for name, part in parts}
+        return _seconds_of(self._parts())
 
     def report(self) -> Work | None:
-        if not any((seconds := self.seconds()).values()):
-            return None
         parts = self._parts()
+        if not any((seconds := _seconds_of(parts)).values()):
+            return None
         working, stalled = _Sums(parts["working"]), _Sums(parts["stalled"])
         pauses = longest_pauses([*self._pauses, *filter(None, [self.pause])])
         counts, rounded = (working.count, stalled.count), tuple(pause.later(0) for pause in pauses)
         return Work(seconds, *counts, working.means(), stalled.means(), rounded)
+
+
+def _seconds_of(parts: Mapping[str, Sequence[_Sums]]) -> dict[str, float]:
+    return {name: round(sum(each.seconds for each in part), 3) for name, part in parts.items()}
 
 
 def _is_brief(burst: _Sums, others: Sequence[_Sums], after: _Sums | None = None) -> bool:
