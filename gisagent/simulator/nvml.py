@@ -17,6 +17,9 @@ from gisagent.simulator.spec import Card, Fault, Slice
 INVALID, UNSUPPORTED, NOT_FOUND, TOO_SMALL, NO_DRIVER, TIMEOUT = 2, 3, 6, 7, 9, 10
 CORRUPTED_INFOROM, LOST, MISMATCH, WRONG_VERSION, UNKNOWN = 14, 15, 18, 25, 999
 NO_INSTANCE = 0xFFFFFFFF
+_FAULTS_OF_EVERY_CALL = frozenset(
+    ("hang", "driver_hang", "crash", "lost", "vanished", "no_driver", "no_access", "repartition")
+)
 
 
 class _NvmlError(Exception):
@@ -67,6 +70,8 @@ class SimulatedNvml:
     def _device(self, handle: Any) -> tuple[Card, Slice | None]:
         card, part = self._handles[_address(handle) - 1]
         simulation = self._simulation
+        if not simulation.has_had(_FAULTS_OF_EVERY_CALL):
+            return card, part
         simulation.wait_out_hang(card.uuid)
         if self._crashes():
             os.kill(os.getpid(), signal.SIGSEGV)

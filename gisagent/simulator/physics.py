@@ -72,7 +72,9 @@ def card_readings(card: Card, history: History, busy: float, allocated: int) -> 
         replaced["sm_clock_hertz"] = min(_BOOST_HERTZ, idle.get("max_sm_clock_hertz", math.inf))
     if busy and "max_memory_clock_hertz" in idle:
         replaced["memory_clock_hertz"] = idle["max_memory_clock_hertz"]
-    values = {name: replaced.get(name, value + added.get(name, 0)) for name, value in idle.items()}
+    values = dict(idle)
+    values.update((name, idle[name] + more) for name, more in added.items() if name in idle)
+    values.update((name, value) for name, value in replaced.items() if name in idle)
     values.update(_memory(idle, allocated))
     if not values.get("nvlink_links_up"):
         values.pop("nvlink_speed_bytes_per_second", None)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,8 @@ class Simulation:
         busy, allocated = state.demand.get(card.uuid, (0, 0))
         history = state.history(card.uuid, time.monotonic())
         values = physics.card_readings(card, history, busy, allocated)
+        if not (self._scripted or state.faults):
+            return values
         for fault in self.faults("counter_reset", card.uuid)[-1:]:
             past = physics.card_readings(card, state.history(card.uuid, fault.start), busy, 0)
             for name in values:
@@ -165,6 +167,10 @@ class Simulation:
             and fault.start <= now
             and (fault.end is None or now < fault.end)
         ]
+
+    def has_had(self, kinds: Container[str]) -> bool:
+        """A quick test before `faults`, which looks at the state file once for each kind."""
+        return any(fault.kind in kinds for fault in (*self._scripted, *self._file.read().faults))
 
     def follow(self, *kinds: str, since: float) -> Callable[[], list[Fault]]:
         """Return a function that reports each fault starting at or after ``since``, once."""
