@@ -33,6 +33,7 @@ from gisagent.util.threads import finishes, in_background
 CHECKPOINT_SECONDS = 4.0
 # The first round also starts the child that reads the driver.
 FIRST_ROUND_SECONDS = 10.0
+LAST_ROUND_SECONDS = 5.0
 # For DCGM's group and statistics: before the first reading, and after the last.
 DCGM_START_SECONDS, DCGM_FINISH_SECONDS = 5.0, 10.0
 # An engine that takes longer than this is in trouble, and our own figures go ahead of it.
@@ -166,7 +167,7 @@ class Recorder:
         self._stopping.set()
         with self._round_lock:
             if self._final is None:
-                self._publish(self._round(everything=True))
+                self._publish(self._round(everything=True, wait=LAST_ROUND_SECONDS))
 
                 def report(dcgm: DcgmStatistics | None = None) -> Report:
                     with self._totals_lock:

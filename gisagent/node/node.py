@@ -127,7 +127,9 @@ class Node:
         detailed = _cards(gpu_map, detail) if detail else {}
         now, monotonic = time.time(), time.monotonic()
         self._xids.follow(gpu_map)
-        result = self._sampler.sample(self._nvml, cards, detailed, everything, costly, deadline)
+        result = self._sampler.sample(
+            self._nvml, cards, detailed, everything, costly, deadline, patient=wait is None
+        )
         self._xids.read_kernel_log()
         self._in_doubt |= result.map_in_doubt
         self._shown = _with_states(gpu_map, result.states)

@@ -19,6 +19,7 @@ from gisagent.node.xids import XidCounts
 from gisagent.util.threads import finishes
 
 UNRESPONSIVE_SECONDS = 6
+_SLOW_CARD_SECONDS = 5
 # How much longer than NVML a round waits for DCGM.
 _DCGM_SECONDS = 0.5
 # A card may pass its power limit for a moment, but never by this factor.
@@ -78,21 +79,32 @@ class Sampler:
         everything: bool,
         costly: bool,
         deadline: float,
+        *,
+        patient: bool = False,
     ) -> SampledRound:
+        """``patient``: the deadline is put off for a card whose last reply came, but too late."""
         for uuid in self._cards.keys() - cards.keys():
             if self._cards[uuid].detail:
                 self._cards[uuid].detail = False
                 nvml.rest(uuid)
         result, asked = SampledRound(), {}
-        for uuid, gpu in cards.items():
+        waiting = {uuid for uuid, card in self._cards.items() if card.nvml and not card.nvml.done()}
+        # The cards that are free come first, so that no other card uses up their time.
+        for uuid, gpu in sorted(cards.items(), key=lambda item: item[0] in waiting):
             card = self._cards.setdefault(uuid, _Card())
+            if everything and card.nvml:
+                # A job's first or last reading has no next round to make up for it.
+                finishes(card.nvml, min(deadline, card.asked_at + UNRESPONSIVE_SECONDS))
             if card.nvml and not card.nvml.done():
                 if nvml.stopped:  # No fault of the card's: its time starts anew.
                     card.asked_at, result.map_in_doubt = time.monotonic(), True
                 elif time.monotonic() - card.asked_at > UNRESPONSIVE_SECONDS:
                     result.states[uuid] = "unresponsive", "a driver call for it does not return"
                 continue
-            self._reply(uuid, card)  # Late: its readings are stale, and its XIDs still count.
+            # A late reply's readings are stale, and its XIDs still count. Everything is then
+            # asked for again, so with the same deadline a slow card would never be read.
+            if self._reply(uuid, card) and patient:
+                deadline = max(deadline, time.monotonic() + _SLOW_CARD_SECONDS)
             asked[uuid] = self._ask(nvml, gpu, card, uuid in detail, everything, costly)
         for uuid in asked:
             if (reply := self._cards[uuid].nvml) and not finishes(reply, deadline):

@@ -80,7 +80,7 @@ class JobTracker:
             self._registry.restore(snapshot)
             result = self._attributor.apply(snapshot, full=full)
         if result.needs_full_reading:
-            self._read_now(brief=True)
+            self._read_now(brief=False)
             return
         if not self._swept and self._node.dcgm.connected:
             self._swept = True
