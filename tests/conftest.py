@@ -28,7 +28,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
         # Each worker's temporary folder lies in that of the run.
-        config.pluginmanager.register(Turns(Path(config.option.basetemp).parent))
+        folder, given = Path(config.option.basetemp).parent, config.workerinput
+        worker = int(given["workerid"].removeprefix("gw"))
+        config.pluginmanager.register(Turns(folder, worker, given["workercount"]))
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -17,7 +17,7 @@ from gisagent.stress.worker.builtin.modules import MODULES
 from tests.daemon.running import Daemon
 from tests.support import ROOT
 
-pytestmark = [pytest.mark.rig, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.rig
 OLDEST, NEWEST = "python3.10", "python3.14"
 
 

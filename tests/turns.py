@@ -1,6 +1,7 @@
-"""What pytest-xdist's workers take in turn: the machine for an ``alone`` file, and the GPU."""
+"""How pytest-xdist's workers share the machine: cores of their own, and turns at the rest."""
 
 import fcntl
+import os
 
 import pytest
 
@@ -8,8 +9,11 @@ import pytest
 class Turns:
     """A turn lasts a whole file, because a file's servers live on between its tests."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, worker, workers):
         self._folder = folder
+        # A test with a dozen busy processes would otherwise starve the test that runs beside it.
+        self._all_cores = sorted(os.sched_getaffinity(0))
+        self._own_cores = self._all_cores[worker % len(self._all_cores) :: workers]
         self._held = {}
 
     # First, so that the wait does not count towards a test's timeout.
@@ -17,9 +21,11 @@ class Turns:
     def pytest_runtest_protocol(self, item, nextitem):
         if "machine" not in self._held:
             # Whoever waits for the machine holds the queue, so that nobody overtakes it.
+            alone = item.get_closest_marker("alone")
             self._take("queue")
-            self._take("machine", shared=not item.get_closest_marker("alone"))
+            self._take("machine", shared=not alone)
             self._give("queue")
+            os.sched_setaffinity(0, self._all_cores if alone else self._own_cores)
         if item.get_closest_marker("gpu") and "gpu" not in self._held:
             self._take("gpu")
         try:

@@ -19,7 +19,8 @@ MEMORY_BYTES = 3 * 2**30
 def recorded(folder):
     records = (json.loads(path.read_text()) for path in Path(folder).rglob("gisagent-*.json"))
     return any(
-        process["pid"] == os.getpid()
+        # A first sample covers no time, so it gives the process no energy.
+        process["pid"] == os.getpid() and gpu["samples"] > 1
         for record in records
         for gpu in record["gpus"]
         for process in gpu["processes"]

@@ -9,7 +9,6 @@ from tests.support import eventually
 pytestmark = [
     pytest.mark.rig,
     pytest.mark.alone,
-    pytest.mark.timeout(900),
     pytest.mark.usefixtures("tidy"),
 ]
 

@@ -24,7 +24,7 @@ from gisagent.stress.worker.protocol import Alive, Duty, Failed, Measure, Totals
 from tests.stress import cpu_driver
 from tests.stress.cpu_driver import SM_IDS
 
-pytestmark = [pytest.mark.rig, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.rig
 
 MIB = 1 << 20
 INSTRUCTIONS = {

@@ -94,8 +94,9 @@ def test_a_pods_process_and_its_grant_are_one_job(node, kubelet, watch):
     kubelet.reply = pod("train", f"{uuid}::0") + pod("idle", f"{uuid}::1")
     node.simulation.put_file(f"/var/log/pods/ml_train_{POD_UID}/main/0.log", "")
     node.simulation.set_load(uuid, PID, cgroup=POD)
-    scrape = watch().until_value("source_up", 1, source="kubelet")
-    assert scrape.value("job_gpu_processes", job_id="ml/train") == 1
+    daemon = watch()
+    daemon.until_value("job_running", 1, job_id="ml/idle")
+    scrape = daemon.until_value("job_gpu_processes", 1, job_id="ml/train")
     assert len(scrape.all("job_running")) == 2
 
 
