@@ -2,8 +2,8 @@
 
     python benchmarks/stress.py --gpu-burn PATH/gpu_burn [--gis-py PATH/gis.py] [--parts rate,hold]
 
-It loads torch's GPU 0. Power and utilisation are read here, from NVML's energy counter and
-utilisation, in the same way for every tool. Exits 1 if a target is missed.
+It loads torch's GPU 0. Power and utilization are read here, from NVML's energy counter and
+utilization, in the same way for every tool. Exits 1 if a target is missed.
 """
 
 import argparse

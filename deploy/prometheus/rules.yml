@@ -9,7 +9,7 @@ groups:
         expr: sum without (state) (gisagent_gpus)
       - record: instance:gisagent_gpu_power_watts:sum
         expr: sum without (uuid) (gisagent_gpu_power_watts)
-      # Under MIG a card has no utilisation.
+      # Under MIG a card has no utilization.
       - record: uuid:gisagent_gpu_busy:ratio
         expr: gisagent_gpu_utilization_ratio or gisagent_gpu_graphics_activity_ratio
       - record: instance:gisagent_gpu_busy:avg

@@ -8,12 +8,11 @@ import typer
 import yaml
 
 from gisagent.cli.options import NODE, Json, options
-from gisagent.cli.output import say, warn
+from gisagent.cli.output import say, warn, writable_file
 from gisagent.mapping.select import require_driver
 from gisagent.node.capture import capture
 from gisagent.node.node import Node
 from gisagent.settings import Settings
-from gisagent.util.errors import UsageError
 from gisagent.util.files import replace_file
 
 
@@ -26,8 +25,8 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Describe this node for --simulate-node, without its serials and UUIDs."""
-    if output and (not output.parent.is_dir() or (output.exists() and not output.is_file())):
-        raise UsageError(f"cannot write a file at {output}. Name a file in a folder that exists.")
+    if output:
+        writable_file(output)
     with Node(settings) as node:
         node.require_named_engine()
         require_driver(node.map())

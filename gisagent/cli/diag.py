@@ -21,7 +21,7 @@ from gisagent.stress.session import Session, plan_run
 from gisagent.stress.verdict import exit_code
 from gisagent.util.threads import in_background
 
-_LEVELS = "1: a look, safe beside jobs. 2: between jobs. 3: after a repair. 4: new hardware."
+_LEVELS = "1: quick, safe beside jobs. 2: between jobs. 3: after a repair. 4: new hardware."
 
 
 @options(*(name for name in common.SETTINGS if name != "engine"), *EXPECTATIONS)
@@ -30,7 +30,7 @@ def command(
     selector: Selector,
     level: Annotated[str, typer.Option("--level", "-r", metavar="1..4", help=_LEVELS)] = "2",
     duration: Annotated[
-        str | None, text_option("--duration", "TIME", "Of the full load (30m at level 4).")
+        str | None, text_option("--duration", "TIME", "Length of the full load (30m at level 4).")
     ] = None,
     pulse: common.Pulse = False,
     dcgm_diag: Annotated[

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
+from gisagent.cli.help import Command, Version
 from gisagent.cli.map_table import map_table
 from gisagent.cli.options import options
 from gisagent.cli.output import keep_exit_code, say, warn
@@ -36,7 +36,7 @@ Values = list[str] | None
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 
-class SpacedValues(TyperCommand):
+class SpacedValues(Command):
     """Reads `--cuda 0 1` as `--cuda 0 --cuda 1`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -64,7 +64,7 @@ def command(
     pci: Annotated[Values, text_option("--pci", "BUS...", "Select by PCI bus ID.")] = None,
     size: common.Size = None,
     fp16: common.Fp16 = False,
-    util: Annotated[str, text_option("--util", "N", "Hold this utilisation (95).")] = "95",
+    util: Annotated[str, text_option("--util", "N", "Hold this utilization (95).")] = "95",
     duration: Annotated[str, text_option("--duration", "TIME", "Stop after this time.")] = "0",
     detection_duration: Annotated[
         Text, text_option("--detection-duration", "S", "No effect: the driver is asked instead.")
@@ -72,6 +72,7 @@ def command(
     detailed_benchmark: Annotated[
         bool, typer.Option("--detailed-benchmark", help="Show a full benchmark report first.")
     ] = False,
+    version: Version = False,
 ) -> None:
     """Stress all GPUs, or those selected, until Ctrl-C."""
     typed = {"nvml": cuda, "torch": pytorch, "nvidia_smi": nvidia_smi, "bus_id": pci}

@@ -73,7 +73,7 @@ def _one_line(report: HealthReport) -> str:
 
 
 def _lines(report: HealthReport) -> Iterator[str]:
-    how = "from the daemon" if report.answered_by == "daemon" else "read afresh, with no daemon"
+    how = "from the daemon" if report.answered_by == "daemon" else "read directly, with no daemon"
     yield f"{report.host}{' (simulated)' * report.simulated}: {report.health.state} ({how})"
     without = f"did not run: {report.dcgm_reason}" if report.dcgm_reason else "did not run"
     yield f"DCGM's health check {'joined in' if report.dcgm_checked else without}."

@@ -24,6 +24,7 @@ from gisagent.jobs.plan import Plan
 from gisagent.mapping.selector import Selector
 from gisagent.model.job_info import JobInfo, shown_id
 from gisagent.model.report import Report, Usage
+from gisagent.model.report_results import Verdict
 from gisagent.settings import Settings
 from gisagent.util.errors import UsageError
 from gisagent.util.text import printable, quoted
@@ -58,7 +59,7 @@ def start(
     plan = Plan(settings, job, selector, output_folder(output), dcgm_group_name=group_name)
     started = JobClient(settings, warn).start(plan, pid)
     if started is False:
-        say("note", f"job {quoted(job.id)} is being recorded already, and carries on.")
+        say("note", f"job {quoted(job.id)} is already being recorded. That recording continues.")
     if as_json and started is not None:
         print_json({"format_version": 1, "id": job.id, "started": started})
 
@@ -113,7 +114,7 @@ def list_jobs(settings: Settings, output: Folder = None, as_json: Json = False) 
 
 def _named_job(job_id: str | None, name: str | None = None) -> JobInfo:
     if job_id is None and slurm_job_id() is None:
-        raise UsageError("this is no Slurm job, so it has no ID. Give one: any text will do.")
+        raise UsageError("this is not a Slurm job, so it has no ID. Give one: it can be any text.")
     return identify(job_id, name)
 
 
@@ -133,15 +134,20 @@ def _rows(report: Report, running: bool) -> Iterator[tuple[str, ...]]:
     from gisagent.records.ownership import own_gpus
     from gisagent.records.usage import usage_of
 
-    yield shown_id(report.job), *_cells(report.job, usage_of(own_gpus(report)), running)
+    usage = usage_of(own_gpus(report))
+    yield shown_id(report.job), *_cells(report.job, usage, running, report.verdict)
     for number, run in enumerate(report.runs if report.runs[1:] else (), 1):
         yield f"  run {number}", *_cells(run.job, run, run.job.running)
 
 
-def _cells(job: JobInfo, usage: Usage, running: bool) -> tuple[str, ...]:
+def _cells(
+    job: JobInfo, usage: Usage, running: bool, verdict: Verdict | None = None
+) -> tuple[str, ...]:
     energy = usage.energy_joules
     if running or not job.complete:
         state = "running" if running else "incomplete"
+    elif verdict:
+        state = verdict.result
     elif job.signal is not None:
         state = f"signal {job.signal}"
     else:

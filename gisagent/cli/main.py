@@ -6,7 +6,6 @@ Imports stand inside the functions, because the user's PYTHONPATH could shadow a
 import gc
 import sys
 
-from gisagent import __version__
 from gisagent.util.errors import GisagentError
 from gisagent.util.import_order import prefer_own_modules
 
@@ -59,23 +58,16 @@ def gis() -> None:
 
 def build_app(names: "Iterable[str]") -> "typer.Typer":
     import importlib
-    from typing import Annotated
 
     import typer
 
-    def print_version(asked: bool) -> None:
-        if asked:
-            print(f"gisagent {__version__}")
-            raise typer.Exit
+    from gisagent.cli.help import Command, Group, Version
 
-    option = typer.Option(
-        "--version", callback=print_version, is_eager=True, help="Show the version."
-    )
-
-    def root(version: Annotated[bool, option] = False) -> None:
+    def root(version: Version = False) -> None:
         """Which NVIDIA GPU is which, what a job did on it, and whether it is healthy."""
 
     app = typer.Typer(
+        cls=Group,
         no_args_is_help=True,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
@@ -88,7 +80,7 @@ def build_app(names: "Iterable[str]") -> "typer.Typer":
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            app.command(name, cls=Command)(command)
     return app
 
 

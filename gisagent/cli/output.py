@@ -6,9 +6,10 @@ import json
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from gisagent.util.errors import UnavailableError
+from gisagent.util.errors import UnavailableError, UsageError
 from gisagent.util.text import printable
 
 
@@ -67,6 +68,15 @@ def _replace_stream(name: str) -> _Stream | None:
     new = io.TextIOWrapper(io.BufferedWriter(raw), old.encoding, "backslashreplace", None, lines)
     setattr(sys, name, new)
     return raw
+
+
+def writable_file(path: Path) -> Path:
+    """The path, once it is known to name a plain file in a folder that exists."""
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+        raise UsageError(
+            f"cannot write a file at {printable(str(path))}. Name a file in a folder that exists."
+        )
+    return path
 
 
 def print_json(value: object) -> None:

@@ -12,14 +12,14 @@ _WAIT_SECONDS = 120
 
 @options(*_SETTINGS)
 def pause(settings: Settings, as_json: Json = False) -> None:
-    """Have the daemon let go of the driver, as a GPU reset needs."""
-    done = "The daemon has let go of the driver. Run `gisagent resume` afterwards."
+    """Make the daemon release the driver, so that a GPU can be reset."""
+    done = "The daemon has released the driver. Run `gisagent resume` afterwards."
     _ask(settings, "pause", as_json, done, "The daemon was paused already.")
 
 
 @options(*_SETTINGS)
 def resume(settings: Settings, as_json: Json = False) -> None:
-    """Have a paused daemon read the GPUs again."""
+    """Make a paused daemon read the GPUs again."""
     _ask(settings, "resume", as_json, "The daemon has resumed.", "It was not paused.")
 
 

@@ -3,15 +3,17 @@
 import gc
 import math
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gisagent.cli.options import Json, options
-from gisagent.cli.output import warn
+from gisagent.cli.output import warn, writable_file
 from gisagent.jobs.identity import parse_job_id
 from gisagent.model.job_info import shown_id
 from gisagent.model.report import Report
+from gisagent.records.files import is_record
 from gisagent.records.merge import MergedJob
 from gisagent.records.selection import select_jobs
 from gisagent.reports import render
@@ -20,10 +22,12 @@ from gisagent.reports.spreadsheet import series_as_csv
 from gisagent.settings import Settings
 from gisagent.util import parsers
 from gisagent.util.errors import UsageError
-from gisagent.util.text import quoted
+from gisagent.util.files import replace_file
+from gisagent.util.text import printable, quoted
 from gisagent.util.times import parse_since
 
 _BY = f"One table with a total, by {', '.join(GROUPINGS)} or label:KEY."
+_FORMATS_BY_SUFFIX = {".html": "html", ".htm": "html", ".csv": "csv", ".json": "json"}
 
 
 @options("outlier_percent", "config")
@@ -42,7 +46,8 @@ def command(
     ] = None,
     by: Annotated[str | None, typer.Option(metavar="WHAT", help=_BY)] = None,
     sort: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Sort that table, as by idle or kwh.")
+        str | None,
+        typer.Option(metavar="COLUMN", help="Sort that table, for example by idle or kwh."),
     ] = None,
     series: Annotated[
         bool, typer.Option("--series", help="Print the readings over time, as CSV.")
@@ -50,9 +55,18 @@ def command(
     format: Annotated[
         str | None, typer.Option(metavar="|".join(render.FORMATS), help="Default: text.")
     ] = None,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Write to this file, in its suffix's format."
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show recorded jobs, each merged across its tasks and nodes."""
+    file = None if output is None else _output_file(output)
+    if file and format is None and not (as_json or series):
+        format = _FORMATS_BY_SUFFIX.get(file.suffix.lower())
     grouping = parse_grouping(by) if by is not None else None if sort is None else "job"
     column = parse_sort(sort, grouping) if grouping and sort is not None else None
     chosen = _format(format, as_json, series=series, table=grouping is not None)
@@ -75,7 +89,20 @@ def command(
     else:
         _warn_of(jobs, lambda report: render.caveats(report, chosen))
         text = render.render_jobs(jobs, chosen, settings.outlier_percent)
-    print(text, end="", flush=True)
+    if file:
+        replace_file(file, text)
+    else:
+        print(text, end="", flush=True)
+
+
+def _output_file(typed: str) -> Path | None:
+    """None for stdout."""
+    if typed.strip() in ("-", "/dev/stdout"):
+        return None
+    file = writable_file(parsers.path(typed))
+    if file.exists() and is_record(file):
+        raise UsageError(f"{printable(str(file))} is a job's record. Write to another file.")
+    return file
 
 
 def _format(typed: str | None, as_json: bool, *, series: bool, table: bool) -> str:

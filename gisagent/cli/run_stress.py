@@ -45,14 +45,14 @@ def command(
     memory_time: Annotated[
         Text, text_option("--memory-time", "N", "Percent of the time for the memory test (0.5).")
     ] = None,
-    util: Annotated[Text, text_option("--util", "N", "Hold this utilisation, in percent.")] = None,
+    util: Annotated[Text, text_option("--util", "N", "Hold this utilization, in percent.")] = None,
     power: Annotated[Text, text_option("--power", "WATTS", "Hold this power.")] = None,
     pulse: common.Pulse = False,
     max_temp: Annotated[
         Text, text_option("--max-temp", "C", "Stop a card that gets this hot (its own limit).")
     ] = None,
     inject_fault: Annotated[
-        Text, text_option("--inject-fault", "KIND", f"Rehearse a failure: {_FAULTS}.")
+        Text, text_option("--inject-fault", "KIND", f"Inject a fault, to test the test: {_FAULTS}.")
     ] = None,
     seed: Annotated[
         Text, text_option("--seed", "N", "Repeat the work that gave a wrong result.")

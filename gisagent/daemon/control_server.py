@@ -53,7 +53,7 @@ def _require_own(folder: Path) -> None:
 def _remove_stale(path: Path) -> None:
     with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
         if not stat.S_ISSOCK(path.lstat().st_mode):
-            raise OSError(errno.EEXIST, "something that is no socket has that name")
+            raise OSError(errno.EEXIST, "a file that is not a socket has that name")
         probe.settimeout(1)
         if probe.connect_ex(os.fspath(path)) != errno.ECONNREFUSED:
             raise OSError(errno.EADDRINUSE, "another daemon listens on it")

@@ -173,4 +173,4 @@ class Published:
         try:
             replace_file(self._path, text, mode=0o644)
         except OSError as error:
-            self._log("warning", f"the result will not outlive a restart: {error}")
+            self._log("warning", f"the result will be lost at a restart: {error}")

@@ -85,7 +85,7 @@ class Diag:
         self._session.await_release()
         for run in self._session.gpu_runs:
             if not run.alone and not self._session.named:
-                message = "skipped the rest: another process came to compute on this GPU"
+                message = "skipped the rest: another process started to use this GPU"
                 advice = f"Wait for it to end, or load the GPU anyway with --uuid {run.uuid}."
                 run.end(causes.ended("inconclusive", "skipped", message, advice))
         return True
@@ -116,7 +116,7 @@ class Diag:
         if begun and len(ranks) > 1:
             self._keep(all_reduce(self._session, ranks))
         else:
-            why = "it needs two whole, sound cards" if begun else "it was interrupted"
+            why = "it needs two whole, healthy cards" if begun else "it was interrupted"
             without |= {rank.gpu.uuid: why for rank in ranks}
         self._without_all_reduce = without
 

@@ -31,13 +31,16 @@ _WITHOUT_DCGM = "DCGM IDs, groups and job statistics; NVML gives the readings an
 
 @dataclass(frozen=True)
 class Check:
-    """One check's result. ``absent``: an optional part is missing. ``problem``: it is broken."""
+    """One check's result. ``absent``: an optional part is missing. ``problem``: it is broken.
+
+    A part that works with limits is ``ok``, and has ``lost`` and ``next_step`` too.
+    """
 
     name: str
     state: Literal["ok", "absent", "problem"]
     found: str
     lost: str | None = None
-    mend: str | None = None
+    next_step: str | None = None
 
 
 def run_checks(node: Node) -> list[Check]:
@@ -101,7 +104,7 @@ def _cards(gpu_map: GpuMap) -> Check:
         return Check("gpus", "ok", found)
     mend = "ask for one: `srun --gpus 1`, or `docker run --gpus all`"
     if gpu_map.sources["nvml"].state == "down":
-        mend = "mend nvml first: see above"
+        mend = "fix nvml first: see above"
     return Check("gpus", "absent", found, "all but --simulate", mend)
 
 
@@ -181,12 +184,16 @@ def _pid_namespace(node: Node) -> Check:
 
 
 def _daemon(node: Node) -> Check:
-    lost = "Prometheus metrics, and records of jobs that nobody wraps"
+    lost = "Prometheus metrics, and records of jobs that run without `job run`"
     try:
         status = control.request(node.settings, "status", timeout=3)
     except control.NoDaemonError:
         return Check(
-            "daemon", "absent", "none answers on the control socket", lost, "gisagent serve"
+            "daemon",
+            "absent",
+            "not running: no answer on the control socket",
+            lost,
+            "gisagent serve",
         )
     except GisagentError as error:
         return Check("daemon", "problem", str(error), lost, "journalctl -u gisagent")
@@ -198,6 +205,6 @@ def _daemon(node: Node) -> Check:
     if status["missing"]:
         mend = "grant it the capabilities that docs/daemon.md names, with `systemctl edit gisagent`"
         return Check(
-            "daemon", "absent", f"{found}, without some access", "; ".join(status["missing"]), mend
+            "daemon", "ok", f"{found}, with limited access", "; ".join(status["missing"]), mend
         )
     return Check("daemon", "ok", found)

@@ -1,4 +1,4 @@
-"""What a sound card should reach, worked out from what its driver reports."""
+"""What a healthy card should reach, worked out from what its driver reports."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -54,7 +54,7 @@ def host_link(card: Facts) -> CheckResult:
         message = f"under load its PCIe link runs at Gen{generation}, and should run at Gen{wanted}"
         step = f"{SLOT} If the slot is that slow, set expect_pcie_generation."
         return replace(found, result="fail", message=message, next_step=step)
-    # Many boards give a sound card half its lanes, so only wider fellows make that suspect.
+    # Many boards give a healthy card half its lanes, so only wider fellows make that suspect.
     judged = card.expected.pcie_width or any(p.code == "pcie_narrow" for p in card.problems or ())
     if not judged and lanes < (card.bench.pcie_link_max_width or 0) and has_wider_fellows(card):
         message = f"under load its PCIe link has {lanes} lanes, and a card of its model has more"
@@ -105,7 +105,7 @@ def _expected_of_pairs(card: Facts) -> dict[Pair, Expectation]:
     for pair, (_, way) in pairs.items():
         options = []
         if len(like := [pairs[p][0] for p in pairs if kind(p) == kind(pair)]) >= _LIKE_PAIRS:
-            basis = f"the median of {len(like)} like pairs"
+            basis = f"the median of {len(like)} similar pairs"
             # Copies over PCIe vary with the host's load, so there a shortfall only warns.
             options.append(Expectation(median(like), basis, bool(way and way.nvlinks)))
         if way and way.nvlinks and card.readings.get("nvlink_speed_bytes_per_second"):

@@ -1,4 +1,4 @@
-"""`gisagent health`: asks the daemon if one runs, and else reads the cards afresh."""
+"""`gisagent health`: asks the daemon if one runs, and else reads the cards directly."""
 
 import time
 from collections.abc import Callable, Collection
@@ -49,12 +49,12 @@ def _ask_daemon(
     except (NoAnswerError, UsageError, typed_json.ShapeError) as error:
         if clear:
             raise
-        warn(f"{error}\nThe cards are read afresh, without what the daemon knows.")
+        warn(f"{error}\nThe cards are read directly, without what the daemon knows.")
         return None
     unread = report.reason or next((card.reason for card in report.gpus if card.reason), None)
     # A fresh reading tells a driver that nobody can use from a daemon that cannot use it.
     if unread and not report.paused and report.health.state != "failure":
-        warn(f"the daemon cannot read every card: {unread}.\nThe cards are read afresh.")
+        warn(f"the daemon cannot read every card: {unread}.\nThe cards are read directly.")
         return None
     return report
 

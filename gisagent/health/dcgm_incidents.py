@@ -28,7 +28,7 @@ def xid_of(incident: Incident) -> int | None:
 
 
 def is_normal(incident: Incident) -> bool:
-    """Whether any sound card may have this incident."""
+    """Whether any healthy card may have this incident."""
     code, message = incident.code, incident.message
     if (xid := xid_of(incident)) is not None:
         return xid_problem(xid) is None

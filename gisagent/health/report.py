@@ -1,4 +1,4 @@
-"""The answer of `gisagent health`, whether a daemon gives it or the cards are read afresh."""
+"""The answer of `gisagent health`, whether a daemon gives it or the cards are read directly."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -45,7 +45,7 @@ class HealthReport:
     node_problems: tuple[Problem, ...] = ()
     # Why no card is listed, if the driver does not answer.
     reason: str | None = None
-    # The daemon has let go of the driver, as for a reset, and nobody else should take it up.
+    # The daemon has released the driver, as for a reset, and nobody else should take it up.
     paused: bool = False
     # Whether DCGM's health check joined in, and if not, why.
     dcgm_checked: bool = False

@@ -14,7 +14,7 @@ from gisagent.model.health import (
     Severity,
 )
 
-# A storm is this many in a minute. A sound card has a few in a day.
+# A storm is this many in a minute. A healthy card has a few in a day.
 ECC_STORM, NVLINK_STORM = 1_000, 100
 # A storm comes and goes with the load, so it stands this long after it was last seen.
 STORM_SECONDS = 3_600
@@ -118,7 +118,7 @@ def _remapped_rows(card: Evidence) -> object:
 
 
 def _sensors(card: Evidence) -> object:
-    # Some sound cards fail one such call for good. A wedged card fails them together.
+    # Some healthy cards fail one such call for good. A wedged card fails them together.
     if len(card.silent.intersection(SENSORS)) > 1:
         return "its sensors do not answer"
     if len(card.values.keys() & set(SENSORS)) < len(SENSORS) - 1:
@@ -201,7 +201,7 @@ def _nvlinks_few(card: Evidence) -> object:
     if card.expected.nvlinks is not None or up < card.most_nvlinks:
         return None
     if up < usual:
-        return f"{up:.0f} NVLinks are up; its fellows have {usual:.0f}"
+        return f"{up:.0f} NVLinks are up; other cards of its model have {usual:.0f}"
     links = card.values.get("nvlink_links", 0)
     # Not the median: a link between two cards is down at both ends, which is half of four cards.
     one_down = links >= _MANY_LINKS and up == links - 1 != card.best_nvlinks

@@ -84,7 +84,7 @@ def _of_the_job(report: Report) -> Iterator[Reason]:
         yield Reason(
             "incomplete",
             "The record is incomplete: the job still runs, or its recorder was killed.",
-            "The figures hold up to the last checkpoint, at most 10 s before.",
+            "The figures end at the last checkpoint, at most 10 s before.",
         )
     if not report.gpus:
         yield Reason("no_gpus", "No GPU was recorded.", "Run gisagent doctor where the job ran.")
@@ -144,7 +144,7 @@ def _of_the_figures(gpu: GpuReport) -> Iterator[Remark]:
         yield (
             "low_coverage",
             f"was sampled for only {percent(gpu.coverage_ratio)} of the job",
-            "Means and peaks hold for that part; a counter's energy also spans gaps within it.",
+            "Means and peaks are of that part only; a counter's energy also spans gaps within it.",
         )
     if gpu.energy_joules is None and gpu.seconds:
         yield (
@@ -169,12 +169,12 @@ def _of_the_figures(gpu: GpuReport) -> Iterator[Remark]:
     if any(not process.attributed and process.compute for process in gpu.processes):
         yield (
             "unattributed",
-            "ran processes that could not be tied to this job",
+            "ran processes that cannot be attributed to this job",
             "In a container, share the host's PIDs (--pid=host) to have them named.",
         )
     if gpu.dcgm and gpu.dcgm.disagreements:
         yield (
             "dcgm_disagrees",
             f"has other figures from DCGM ({'; '.join(gpu.dcgm.disagreements)})",
-            "Go by gisagent's, the second of each pair: DCGM drops old samples without saying so.",
+            "Trust gisagent's, the second of each pair: DCGM drops old samples without saying so.",
         )

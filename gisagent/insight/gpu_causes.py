@@ -167,7 +167,7 @@ def cause_of(seen: Evidence) -> Bottleneck:
 
 
 def _why_unknown(seen: Evidence) -> tuple[str, str]:
-    no_activity = "This card does not report what its SMs do, so the limit cannot be told."
+    no_activity = "This card does not report what its SMs do, so the bottleneck is unknown."
     more = f"{_PROFILE} Before Hopper, --dcgm-profiling gives a data-centre card's activity."
     if seen.busy >= FULL:
         if math.isnan(seen.kernel_size):

@@ -152,7 +152,7 @@ def _straggler(seen: JobEvidence) -> Bottleneck | None:
                     for p in late[0].gpu.health.problems
                 ),
             )
-            message = f"{name} {what}, and held the other GPUs up."
+            message = f"{name} {what}, and made the other GPUs wait."
             return Bottleneck("straggler", message, evidence[:4], step, host, uuid)
     return None
 

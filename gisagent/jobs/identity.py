@@ -83,7 +83,7 @@ def parse_job_id(text: str) -> str:
     job_id = text.strip()
     if not 0 < len(job_id) <= MAX_ID_CHARACTERS:
         raise UsageError(
-            f"{quoted(text)} will not do as a job ID. Give 1 to {MAX_ID_CHARACTERS} characters."
+            f"{quoted(text)} is not a valid job ID. Give 1 to {MAX_ID_CHARACTERS} characters."
         )
     return storable(job_id)
 

@@ -28,7 +28,7 @@ def checked_labels(pairs: Iterable[tuple[object, object]]) -> dict[str, str]:
         key, value = (storable(str(part).strip()) for part in pair)
         if not 0 < len(key) <= MAX_KEY_CHARACTERS:
             raise UsageError(
-                f"{quoted(key)} will not do as a label's key. "
+                f"{quoted(key)} is not a valid label key. "
                 f"Give 1 to {MAX_KEY_CHARACTERS} characters."
             )
         if key.lower() in OWN_LABELS:

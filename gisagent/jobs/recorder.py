@@ -127,7 +127,7 @@ class Recorder:
         with self._totals_lock:
             if time.monotonic() - monotonic > LATE_SECONDS and monotonic < self._recording.ended:
                 self._recording.ended = monotonic
-                self.note("The recorder learnt late that the work had ended.")
+                self.note("The recorder found out late that the work had ended.")
 
     def refresh(self) -> Snapshot:
         """Read everything now, from any thread. The readings are recorded too."""

@@ -116,7 +116,7 @@ class Node:
     ) -> Snapshot:
         """One round of readings of these cards or slices, or of all, within ``wait`` seconds.
 
-        For those in ``detail``, peaks are watched between rounds, and per-process utilisation,
+        For those in ``detail``, peaks are watched between rounds, and per-process utilization,
         energy and activity are read in each. ``everything`` ignores the fields' cadences.
         The fields marked costly are read only with ``costly``, and only when they are due.
         """

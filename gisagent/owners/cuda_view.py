@@ -82,7 +82,7 @@ def _agreed(
     variables: Mapping[str, str],
 ) -> CudaView:
     if not answers:
-        raise _UnknownError("which GPUs it may open cannot be told from here")
+        raise _UnknownError("it is not known which GPUs it may open")
     fitting = [answer for answer in answers if all(uuid in answer[1] for uuid in seen)]
     if not fitting:
         raise _UnknownError(
@@ -132,7 +132,7 @@ def _inner_order(
         raise _UnknownError(f"it has cards of several models, and {ORDER} is not PCI_BUS_ID")
     whole = _ordinals(gpu_map, ask({ORDER: "PCI_BUS_ID"} if order == "PCI_BUS_ID" else {}))
     if any(uuid not in whole for uuid in uuids):
-        raise _UnknownError("the driver's order for its GPUs cannot be had from outside")
+        raise _UnknownError("the driver's order for its GPUs cannot be read from outside")
     return sorted(uuids, key=whole.__getitem__)
 
 

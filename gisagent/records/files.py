@@ -46,24 +46,34 @@ def read_records(
     job_ids: Collection[str] = (),
     series: bool = False,
 ) -> list[Report]:
-    """The records in these files and folders. A file that is none is named and skipped.
+    """The records in these files and folders. One that cannot be read is named and skipped.
 
     With ``job_ids``, only the records that go by one of them: see `job_names`.
     """
     found, skipped = [], []
-    for path in _files(paths, warn):
+    named = dict.fromkeys(paths)
+    for path in _files(named, warn):
         text = ""
         try:
             text = read_text(path, "record", MAX_RECORD_BYTES)
             records = _parsed(path, text, frozenset(job_ids), series)
             found += [(_as_of_now(record), _job_clues(path, text)) for record in records]
         except UsageError as error:
-            warn(f"skipped: {error}")
-            skipped.append((path, _job_clues(path, text)))
+            # A job's folder also holds other programs' JSON, such as a config.json.
+            if path in named or _may_be_record(path):
+                warn(f"skipped: {error}")
+                skipped.append((path, _job_clues(path, text)))
     # Nothing is lost with a damaged copy of a record that was read.
     run_ids = {run_id for record, _ in found for run_id in record.run_ids}
     lost = {c for p, clues in skipped if p.stem.rpartition("-")[2] not in run_ids for c in clues}
     return [record if lost.isdisjoint(clues) else _lacking_one(record) for record, clues in found]
+
+
+def is_record(path: Path) -> bool:
+    """Whether the file says that it is a record, even if it is damaged. It raises OSError."""
+    with open(path, "rb") as file:
+        # Without the zero bytes, UTF-16 reads as ASCII does.
+        return f'"{FORMAT}"'.encode() in file.read(MAX_RECORD_BYTES).replace(b"\0", b"")
 
 
 def job_names(job_id: object, labels: object) -> list[str]:
@@ -72,6 +82,13 @@ def job_names(job_id: object, labels: object) -> list[str]:
     if isinstance(labels, dict) and (task := array_task(labels)):
         names += [task, labels["array_job_id"]]
     return [name for name in names if isinstance(name, str)]
+
+
+def _may_be_record(path: Path) -> bool:
+    try:
+        return path.name.lower().startswith("gisagent-") or is_record(path)
+    except OSError:
+        return True
 
 
 def _as_of_now(record: Report) -> Report:
@@ -139,8 +156,7 @@ def _decoded(path: Path, data: dict[str, Any]) -> Report:
         raise UsageError(f"{printable(str(path))} is damaged: {error}. Copy it again.") from None
 
 
-def _files(paths: Iterable[Path], warn: Callable[[str], None]) -> Iterator[Path]:
-    named = dict.fromkeys(paths)
+def _files(named: Collection[Path], warn: Callable[[str], None]) -> Iterator[Path]:
     for path in named:
         if os.path.isdir(path):
             yield from _in_folder(path, MAX_FOLDER_DEPTH, warn)

@@ -180,7 +180,7 @@ def _not_tested(named: Named) -> Remarks:
     higher = {
         1: "Level 1 makes no load: it tests no arithmetic, no memory and no speed.",
         2: "Level 2 is too short to heat a card, and runs no all-reduce.",
-        3: "Level 3 has no long soak.",
+        3: "Level 3 has no long burn-in.",
     }
     items += [*filter(None, [higher.get(level)]), f"No level tests {_NEVER_TESTED}."]
     return Remarks("Not tested", [Remark("plain", item) for item in items])

@@ -40,10 +40,10 @@ def mark_facts(figures: Figures) -> dict[str, str]:
 
 READINGS: dict[str, tuple[str, Writer]] = {
     "power_watts": ("Power", watts),
-    "utilization_ratio": ("Busy time", percent),
+    "utilization_ratio": ("Utilization", percent),
     "sm_activity_ratio": ("SM activity", percent),
     "tensor_activity_ratio": ("Tensor activity", percent),
-    "memory_utilization_ratio": ("Memory busy time", percent),
+    "memory_utilization_ratio": ("Memory utilization", percent),
     "dram_activity_ratio": ("Memory bandwidth", percent),
     "memory_used_bytes": ("Memory used", size),
     "sm_clock_hertz": ("SM clock", megahertz),
@@ -92,7 +92,7 @@ def gpu_facts(gpu: GpuReport) -> list[tuple[str, str]]:
         "State": "" if gpu.state == "ok" else gpu.state,
         "Energy": spent,
         "Peak memory": memory,
-        "Slowed by": _slowdowns(gpu),
+        "Throttling": _slowdowns(gpu),
         "Errors": _errors(gpu),
         "Health": _health(gpu) + (f" (DCGM: {_health(gpu.dcgm)})" if gpu.dcgm else ""),
         **mark_facts(gpu),
@@ -130,13 +130,13 @@ def gpu_tables(gpu: GpuReport) -> Iterator[Block]:
 
 def _slowdowns(gpu: GpuReport) -> str:
     known = {r: ratio for r in SLOWDOWNS if (ratio := gpu.slowed_ratio.get(r)) is not None}
-    words = {"thermal": "heat", "low_utilization": "low use"}
+    words = {"thermal": "heat", "low_utilization": "low utilization"}
     slowed = [
         f"{words.get(reason, reason.replace('_', ' '))} {percent(ratio)}"
         for reason, ratio in known.items()
         if ratio
     ]
-    return ", ".join(slowed) or ("nothing" if known else UNKNOWN)
+    return ", ".join(slowed) or ("none" if known else UNKNOWN)
 
 
 def _errors(gpu: GpuReport) -> str:

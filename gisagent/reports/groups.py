@@ -36,7 +36,7 @@ SORT_COLUMNS = {
     "gpu_count": ("gpus",),
     "gpu_seconds": ("gpu_hours", "hours"),
     "idle_gpu_seconds": ("idle", "idle_gpu_hours", "idle_hours"),
-    "utilization_ratio": ("utilization", "utilisation", "util", "busy"),
+    "utilization_ratio": ("utilization", "utilization", "util", "busy"),
     "sm_activity_ratio": ("sm_activity",),
     "max_memory_used_bytes": ("peak_memory", "memory"),
     "energy_joules": ("kwh", "energy"),

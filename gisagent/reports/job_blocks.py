@@ -1,6 +1,6 @@
 """The facts, findings and overview of a job in a report."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from gisagent.insight.findings import several_slurm_jobs
@@ -69,7 +69,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
         "step": job.step,
         "task": job.task if job.step or "scheduler" in job.labels else None,
     }
-    models = sorted({gpu.name or "unknown model" for gpu in gpus})
+    counts = Counter(gpu.name or "unknown model" for gpu in gpus)
+    models = [f"{number:,} x {model}" for model, number in sorted(counts.items())]
     spent = marked(total, "energy_joules", energy(total.energy_joules))
     if shares_a_card(gpus) and total.energy_share_joules is not None:
         spent += f", of which this job's share is {joules(total, 'energy_share_joules')}"
@@ -84,7 +85,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
         "Slurm": ", ".join(f"{name} {part}" for name, part in where.items() if part is not None),
         "Nodes" if len(report.hosts) > 1 else "Node": some(report.hosts, 6),
         "Missing": some(report.missing_nodes, 6),
-        "GPUs": f"{total.gpu_count:,}: {some(models, 3)}" if models else "none",
+        "GPUs": some(models, 3) if models else "none",
         "Not used": _unused(report),
         "Energy": spent if models else "",
         "Arithmetic": flops_text(total.estimated_flops_per_second),
@@ -136,7 +137,7 @@ def _of(name: str, part: str, write: Callable[[float | None], str]) -> Callable[
 _OVERVIEW: dict[str, Callable[[Figures], str]] = {
     "Energy": joules,
     "Mean power": _of("power_watts", "avg", watts),
-    "Busy time": _of("utilization_ratio", "avg", percent),
+    "Utilization": _of("utilization_ratio", "avg", percent),
     "SM activity": _of("sm_activity_ratio", "avg", percent),
     "Peak memory": lambda figures: size(figures.max_memory_used_bytes),
     "Peak temp": _of("temperature_celsius", "max", celsius),

@@ -87,7 +87,7 @@ def _job(report: Report) -> Iterator[str]:
         "GPUs": f"{total.gpu_count:,}" + f" of {len(report.gpus):,}" * bool(report.unused_gpus),
         "Energy": own_energy(report, total),
         "Mean power": watts((total.power_watts or Range()).avg),
-        "Busy time": percent((total.utilization_ratio or Range()).avg),
+        "Utilization": percent((total.utilization_ratio or Range()).avg),
         "Peak memory": size(total.max_memory_used_bytes),
     }
     yield _facts(tiles.items(), "tiles")

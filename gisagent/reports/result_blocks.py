@@ -62,7 +62,7 @@ def result_tables(report: Report) -> Iterator[Block]:
         yield Table("Tested", ["GPU", "Serial", "VBIOS", "Driver"], rows, 4)
     if (report.job.kind == "stress" or any(gpu.stress for _, gpu in named)) and named:
         header = ["GPU", "Verdict", "Type", "Rate", "Power", "Of limit", "Peak temp", "Memory temp"]
-        header.append("Held")
+        header.append("Held at")
         rows = [[label, *_load_cells(gpu)] for label, gpu in named]
         yield without_empty_columns(Table("Load", header, rows, 3, caption=caption), UNKNOWN)
         header = [
@@ -108,9 +108,10 @@ def _load_cells(gpu: GpuReport) -> list[str]:
 
 def _held(stress: StressResult) -> str:
     if stress.target_power_watts and stress.held_power_watts is not None:
-        return f"{watts(stress.held_power_watts)} for {watts(stress.target_power_watts)}"
+        return f"{watts(stress.held_power_watts)} (target {watts(stress.target_power_watts)})"
     if stress.target_utilization_ratio and stress.held_utilization_ratio is not None:
-        return f"{stress.held_utilization_ratio:.1%} for {stress.target_utilization_ratio:.0%}"
+        target = stress.target_utilization_ratio
+        return f"{stress.held_utilization_ratio:.1%} (target {target:.0%})"
     return UNKNOWN
 
 

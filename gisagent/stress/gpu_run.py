@@ -105,9 +105,11 @@ class GpuRun:
     def guard_temperature(self, limit: float | None) -> None:
         self.max_temp = limit or default_max_temp(self.values)
         if "temperature_celsius" not in self.values:
-            self.warn("unguarded", "the card reports no temperature", "Watch it by other means.")
+            self.warn(
+                "unguarded", "the card reports no temperature", "Monitor it with another tool."
+            )
         elif self.max_temp is None:
-            self.warn("unguarded", "the card names no temperature limit", "Give --max-temp.")
+            self.warn("unguarded", "the card reports no temperature limit", "Give --max-temp.")
 
     def start(self, engines: Engines, plan: WorkerPlan, uuids: list[str] | None = None) -> None:
         follows_another = self.worker is not None
@@ -155,7 +157,7 @@ class GpuRun:
         # By their number: in a container the driver's PIDs do not say which one is our worker.
         pids = computing(snapshot, self.gpu, self.target.desktop_pids) or ()
         if self.ready and self.alone and len(pids) > 1 and snapshot.monotonic >= self._alone_from:
-            self.warnings.append(shared("another process came to compute on this GPU"))
+            self.warnings.append(shared("another process started to use this GPU"))
         if ending := self._broken(snapshot) or self._too_hot(self.sample):
             self.end(ending)
 

@@ -228,7 +228,7 @@ class Load:
             self._control = DutyControl(plan.utilization, 0.0, 1.0)
         elif plan.utilization:
             self._duty = plan.utilization
-            message = "it reports no utilisation, so --util was kept by the clock alone"
+            message = "it reports no utilization, so --util was held by timing alone"
             gpu_run.warn("no_feedback", message, "Read its SM activity in the report.")
         if self._control:
             self._duty = self._control.duty

@@ -127,7 +127,7 @@ def _units(text: str) -> tuple[str, ...]:
 
 def _seed(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,10}", text) or int(text) >= 2**32:
-        raise UsageError(f"{quoted(text)} is no seed. Give a whole number below {2**32}.")
+        raise UsageError(f"{quoted(text)} is not a seed. Give a whole number below {2**32}.")
     return int(text)
 
 
@@ -145,7 +145,7 @@ def _fault(text: str) -> str:
 def _size(text: str) -> int:
     size = parsers.count(text)
     if not 1 <= size <= MAX_SIZE:
-        raise UsageError(f"{size} will not do. Give a side from 1 to {MAX_SIZE}, such as 8192.")
+        raise UsageError(f"{size} is not valid. Give a side from 1 to {MAX_SIZE}, such as 8192.")
     return size
 
 
@@ -161,7 +161,8 @@ def _memory(text: str) -> Memory:
         if unit not in ("", "%"):
             return Memory(size=int(number * 1024 ** "bkmgt".index(unit[0])))
     raise UsageError(
-        f"{quoted(text)} is no share and no size. Write it as 50%, 0.5, 8G or 512M; 0 for none."
+        f"{quoted(text)} is neither a percentage nor a size. "
+        "Write it as 50%, 0.5, 8G or 512M; 0 for none."
     )
 
 

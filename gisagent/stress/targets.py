@@ -130,7 +130,7 @@ def _access(
         return None, (Reason("processes_unknown", message, "Check that it was idle."),)
     if not others:
         return None, ()
-    message = f"another process computes on this GPU (PID {', '.join(map(str, others[:5]))})"
+    message = f"another process is using this GPU (PID {', '.join(map(str, others[:5]))})"
     if named:
         return None, (shared(message),)
     step = f"Wait for it to end, or load the GPU anyway with --uuid {gpu.uuid}."

@@ -99,7 +99,7 @@ def _unheard(gpu: GpuReport) -> Iterator[Verdict]:
     after = (gpu.end_timestamp_seconds or 0) - last if last else 0
     heard = gpu.stretches.get(XIDS, ())
     if seconds and (len(heard) > 1 or seconds > after + 0.01):
-        message = f"its XIDs could not be heard for {duration(seconds)} of the run"
+        message = f"its XIDs could not be monitored for {duration(seconds)} of the run"
         step = "Look in dmesg for an XID, and run it again."
         yield Verdict("inconclusive", (Reason("xids_unheard", message, step),))
 

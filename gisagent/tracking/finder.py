@@ -71,7 +71,7 @@ class Finder:
         }
         if unattributed and not self._warned_of_logs:
             self._warned_of_logs = True
-            self._warn(f"pods' processes cannot be told apart. Mount {POD_LOGS}, read-only.")
+            self._warn(f"processes cannot be attributed to pods. Mount {POD_LOGS}, read-only.")
         return unattributed
 
     def owner(self, process: Process) -> Owner | None:

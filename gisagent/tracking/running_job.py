@@ -114,7 +114,7 @@ class RunningJob:
         """A request may wait for a daemon that is stalled. That time is not the job's."""
         if self.recording.began < monotonic < time.monotonic() - LATE_SECONDS:
             self.recording.ended = monotonic
-            self.recording.note("The daemon learnt late that the job was stopped.")
+            self.recording.note("The daemon found out late that the job was stopped.")
 
     def row(self) -> JobRow:
         info, gpus = self.recording.job, tuple(self.series.gpus.values())

@@ -108,6 +108,6 @@ def read_saved(folder: Path, boot: str, warn: Callable[[str], None]) -> Saved:
         if saved.format_version != 1:
             raise UsageError("it is of a newer format")
     except (OSError, ValueError, RecursionError) as error:
-        warn(f"{printable(str(path))} is passed over: {error}. Jobs are found by their processes.")
+        warn(f"{printable(str(path))} is ignored: {error}. Jobs are found by their processes.")
         return Saved()
     return saved if saved.boot_id == boot else Saved()

@@ -46,7 +46,7 @@ def number(low: float, high: float) -> Callable[[str], float]:
         except ValueError:
             value = math.nan
         if not low <= value <= high:
-            raise UsageError(f"{quoted(text)} will not do. Give a number from {low} to {high}.")
+            raise UsageError(f"{quoted(text)} is not valid. Give a number from {low} to {high}.")
         return value
 
     return parse

@@ -19,7 +19,7 @@ def serve(tmp_path):
         daemon.wait_until_listening()
         if ready:
             eventually(lambda: daemon.get("/ready").status == 200)
-            # On a busy machine, the first survey may give up on an engine that is sound.
+            # On a busy machine, the first survey may give up on an engine that is healthy.
             # It is joined in a later round, which only the short interval brings in time.
             if interval == INTERVAL and "DCGM does not answer" in daemon.log:
                 daemon.until_value("source_up", 1, source="dcgm")

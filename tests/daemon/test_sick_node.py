@@ -117,7 +117,7 @@ def test_a_dcgm_blank_is_never_served(node, serve):
 
 @pytest.mark.case("T4")
 @pytest.mark.parametrize("percent", [4294967295, 2619])
-def test_an_impossible_utilisation_is_dropped_and_counted(node, serve, percent):
+def test_an_impossible_utilization_is_dropped_and_counted(node, serve, percent):
     daemon, uuid = serve("--dcgm-host", "off"), node.cards[0].uuid
     node.simulation.inject("reading", uuid, name="utilization_ratio", value=percent / 100)
     scrape = daemon.until(lambda s: s.value("errors_total", source="nvml", kind="invalid_value"))
@@ -316,7 +316,7 @@ def test_collectors_that_cannot_be_killed_do_not_pile_up(node, monkeypatch):
 
 
 @pytest.mark.case("T10", "T11")
-def test_a_mig_card_gives_activity_and_its_small_neighbour_plain_utilisation(simulate, serve):
+def test_a_mig_card_gives_activity_and_its_small_neighbour_plain_utilization(simulate, serve):
     node = simulate("mig")
     sliced, small = node.cards[0], node.cards[2]
     node.simulation.set_load(sliced.slices[1].uuid, 5_000_001, 1, 2**30)

@@ -17,7 +17,8 @@ def quick_torch(tmp_path, monkeypatch):
 def checks(node, **options):
     found = json.loads(node.run("doctor", "--json", **options).stdout)["checks"]
     for check in found:
-        assert check["state"] == "ok" or (check["lost"] and check["mend"])
+        assert check["state"] == "ok" or (check["lost"] and check["next_step"])
+        assert check["mend"] == check["next_step"]
     return {check["name"]: check for check in found}
 
 
@@ -25,7 +26,7 @@ def test_a_sound_node_lacks_only_its_daemon(node):
     found = checks(node)
     assert [name for name, check in found.items() if check["state"] != "ok"] == ["daemon"]
     assert found["torch"]["found"] == "2.0, for CUDA 12.1"
-    assert "mend: gisagent serve" in node.run("doctor").stdout
+    assert "fix: gisagent serve" in node.run("doctor").stdout
 
 
 @pytest.mark.parametrize(
@@ -68,3 +69,11 @@ def test_version_and_shell_completion():
         "COMP_CWORD": "2",
     }
     assert gisagent(env=asking).stdout.split() == ["--no-cache"]
+
+
+def test_a_daemon_that_lacks_some_access_is_not_called_absent(simulate, serve):
+    node = simulate({"cards": [{}], "faults": [{"kind": "no_kernel_log"}]})
+    serve()
+    daemon = checks(node)["daemon"]
+    assert daemon["state"] == "ok" and "CAP_SYSLOG" in daemon["lost"]
+    assert "fix: grant it" in node.run("doctor").stdout

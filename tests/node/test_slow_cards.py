@@ -1,4 +1,4 @@
-"""A card that answers slowly is sound, and is read."""
+"""A card that answers slowly is healthy, and is read."""
 
 import threading
 import time

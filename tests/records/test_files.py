@@ -70,7 +70,7 @@ def test_a_truncated_foreign_or_newer_record_is_named_and_the_rest_merge(tmp_pat
         "large.json": (" " * (MAX_RECORD_BYTES + 1), "over the limit"),
     }
     for name, (content, _) in bad.items():
-        (tmp_path / name).write_text(content)
+        (tmp_path / f"gisagent-{name}").write_text(content)
     os.mkfifo(tmp_path / "pipe.json")
     (tmp_path / "deeper" / "loop").symlink_to(tmp_path)
     done = gisagent("report", tmp_path, "--json")
@@ -78,6 +78,16 @@ def test_a_truncated_foreign_or_newer_record_is_named_and_the_rest_merge(tmp_pat
     assert len(done.stderr.splitlines()) == len(bad) + 1
     for name, (_, cause) in bad.items():
         assert re.search(f"{name} .*{cause}", done.stderr)
+
+
+def test_other_programs_json_is_passed_over_unless_it_is_named(tmp_path):
+    text = write_record(tmp_path, record()).read_text()
+    for name, content in {"config": '{"lr": 0.1}', "empty": "", "big": " " * 2**24}.items():
+        (tmp_path / f"{name}.json").write_text(content)
+    assert gisagent("report", tmp_path).stderr == ""
+    (tmp_path / "renamed.json").write_text(text[:900])
+    warnings = gisagent("report", tmp_path, tmp_path / "config.json").stderr
+    assert set(re.findall(r"(\w+)\.json is", warnings)) == {"config", "renamed"}
 
 
 @pytest.mark.parametrize(
@@ -166,7 +176,7 @@ def test_a_damaged_record_is_skipped_or_shown_and_never_a_crash(tmp_path, data):
         for parent in parents:
             holder = holder[parent]
         holder[key] = copy.deepcopy(data.draw(ODD))
-    (tmp_path / "damaged.json").write_text(json.dumps(damaged))
+    (tmp_path / "gisagent-damaged.json").write_text(json.dumps(damaged))
     (tmp_path / "sound.json").write_text(json.dumps(sound))
     warnings = []
     records = read_records([tmp_path], warnings.append, series=True)

@@ -161,7 +161,7 @@ def test_a_workstation_job_leads_with_the_card_that_it_used():
     job = workstation_job()
     assert job.unused_gpus == (card(0).uuid, card(2).uuid)
     assert summary_line(job) == "Job 42: 1 of 3 GPUs for 20.0 s, 6.00 kJ, 90% busy, peak 10.0 GiB"
-    assert "GPUs 1: NVIDIA H100 Not used GPU 0, GPU 2" in words(job)
+    assert "GPUs 1 x NVIDIA H100 Not used GPU 0, GPU 2" in words(job)
     assert (job.findings, job.runs[0].gpu_seconds, job.total.energy_joules) == ((), 20, 18_000)
 
 

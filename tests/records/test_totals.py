@@ -206,7 +206,7 @@ def test_a_desktop_does_not_make_a_card_shared():
 
 
 @pytest.mark.case("J8")
-def test_a_processs_utilisation_above_100_percent_is_dropped():
+def test_a_processs_utilization_above_100_percent_is_dropped():
     running = recording()
     for time, use in enumerate([0.5, 0.5, 26.19, 0.5]):
         running.add(snapshot(time, steady(time), processes=[GpuProcess(100, True, GIB, use, use)]))

@@ -40,7 +40,7 @@ def test_the_text_gives_the_job_each_gpu_and_the_total(show):
         "Total 12.0 kJ 600 W 90% 20.0 GiB 60 C",
         "Indices nvidia-smi 1, NVML 1, CUDA 1, torch 1, DCGM 5",
         "Energy 6.00 kJ from the card's counter",
-        "Slowed by power 50%",
+        "Throttling power 50%",
         "python100 100 20.0 s 9.00 GiB 86% 19%",
     ):
         assert line in map(words, text.splitlines())
@@ -202,3 +202,33 @@ def test_no_csv_cell_is_a_formula_where_a_spreadsheet_splits_at_another_separato
     for separator in ",;\t":
         cells = (cell for line in text.splitlines() for cell in line.split(separator))
         assert not any(cell.lstrip(' "').startswith(tuple("=+-@")) for cell in cells)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "start"),
+    [
+        ("r.HTML", [], "<!doctype"),
+        ("r.json", [], "{"),
+        ("r.txt", ["--json"], "{"),
+        ("r", [], "job"),
+    ],
+)
+def test_a_report_goes_to_a_file_in_the_format_of_its_suffix(show, tmp_path, name, flags, start):
+    assert show([record()], "-o", tmp_path / name, *flags) == ""
+    assert (tmp_path / name).read_text().lower().startswith(start)
+
+
+def test_a_report_never_replaces_a_record_or_a_folder(tmp_path):
+    path = write_record(tmp_path, record())
+    before = path.read_bytes()
+    for target, cause in ((path, "is a job's record"), (tmp_path, "cannot write a file")):
+        done = gisagent("report", tmp_path, "-o", target)
+        assert done.returncode == 2 and cause in done.stderr
+    assert path.read_bytes() == before
+
+
+@pytest.mark.slow
+def test_the_list_of_jobs_gives_a_stress_runs_verdict(node):
+    node.run("run-stress", "--nvml", "0", "--engine", "builtin", "--duration", "1", "-o", "out")
+    (row,) = node.run("job", "list", "-o", "out").stdout.splitlines()[1:]
+    assert "pass" in row.split()

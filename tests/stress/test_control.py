@@ -19,7 +19,7 @@ def settled(control, respond, noise, whole=None):
 
 @pytest.mark.parametrize("target", [0.2, 0.5, 0.8])
 @pytest.mark.parametrize(("neighbour", "gain"), [(0, 1), (0, 0.85), (0.1, 1), (0, 1.3)])
-def test_utilisation_holds_within_a_point_whatever_the_duty_gives(target, neighbour, gain):
+def test_utilization_holds_within_a_point_whatever_the_duty_gives(target, neighbour, gain):
     control = DutyControl(target, 0, 1)
     held = settled(control, lambda duty: min(1, neighbour + gain * duty), 0.005, whole=2)
     assert held == pytest.approx(target, abs=0.01)

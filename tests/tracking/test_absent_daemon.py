@@ -83,7 +83,7 @@ def test_a_stop_that_waited_for_a_stalled_daemon_ends_the_job_when_it_was_sent(n
     time.sleep(LATE_SECONDS + 0.1)
     report = run.ask(ANN, "job_stop", id="x", monotonic=sent)["report"]
     assert report["job"]["end_timestamp_seconds"] == pytest.approx(wall, abs=LATE_SECONDS)
-    assert "learnt late" in " ".join(report["notes"])
+    assert "found out late" in " ".join(report["notes"])
 
 
 def test_a_stop_holds_though_the_new_daemon_has_no_driver_yet(node, tracking):

@@ -86,7 +86,7 @@ def _headline() -> list[Panel]:
              _in_health("failure"), style.FAILURES),
         stat("Warnings", "Cards that work, but need a look.", _in_health("warning"),
              style.WARNINGS),
-        stat("Mean utilisation", "Mean share of time in which a kernel ran.", f"avg({BUSY})",
+        stat("Mean utilization", "Mean share of time in which a kernel ran.", f"avg({BUSY})",
              style.SHARE),
         stat("Power", "All the cards' draw.", f"sum({POWER})", style.WATTS),
         stat("Held but idle", "GPUs that a job holds and has used for under 5% of the time.",
@@ -125,8 +125,8 @@ def _use() -> list[Panel]:
     idle = with_owner(join(idle, devices(NODES), "place, name"))
     held_for = f"max by ({CARD}, job_id) ({HELD} and {HELD_FOR_LONG} < {IDLE_BELOW})"
     return [
-        graph("Utilisation", "SM activity well under utilisation means kernels that are too small.",
-              {"utilisation": f"avg({BUSY})",
+        graph("Utilization", "SM activity well under utilization means kernels that are too small.",
+              {"utilization": f"avg({BUSY})",
                "SM activity": f"avg({NODES('gpu_sm_activity_ratio')})",
                "memory in use": f"sum({NODES('gpu_memory_used_bytes')})"
                                 f" / sum({NODES('gpu_memory_total_bytes')})"},
@@ -167,14 +167,14 @@ def _inventory() -> list[Panel]:
                         style.codes({**style.HEALTH, "down": "dark-red"})),
                per_node("GPUs", "sum", NODES("gpus"), style.COUNT),
                per_node("Jobs", "max", NODES("jobs"), style.COUNT),
-               per_node("Utilisation", "avg", BUSY, style.SHARE),
+               per_node("Utilization", "avg", BUSY, style.SHARE),
                per_node("Power", "sum", POWER, style.WATTS),
                per_node("Hottest", "max", NODES("gpu_temperature_celsius"), style.CELSIUS),
                Label("Driver", "driver_version")],
               rows=f"{driver} or on (instance) {UP}", size=(15, 10), sort="-Health"),
         table("Models", "The fleet by model of card.",
               [MODEL, Value("GPUs", f"count by (name) ({cards})", style.COUNT),
-               per_model("Utilisation", "avg", BUSY, style.SHARE),
+               per_model("Utilization", "avg", BUSY, style.SHARE),
                per_model("Power", "sum", POWER, style.WATTS)],
               size=(9, 10), sort="-GPUs"),
     ]  # fmt: skip

@@ -140,7 +140,7 @@ def _over_time() -> list[Panel]:
     power = f"rate({OURS('job_gpu_energy_joules_total')}[$__rate_interval])"
     slowdown = f"{NODES('gpu_slowdown')} {WHILE_RUNNING}"
     return [
-        graph("Utilisation", "Over its GPUs. A lowest far below the rest is a straggler.",
+        graph("Utilization", "Over its GPUs. A lowest far below the rest is a straggler.",
               _spread(busy_share(OURS, "$__rate_interval")), style.SHARE, width=8),
         graph("Activity", "Mean activity. Needs Hopper or later, or DCGM profiling.",
               {"SMs": activity("sm"), "tensor cores": activity("tensor"),
@@ -173,7 +173,7 @@ def _each_gpu() -> list[Panel]:
         return {"{{instance}} {{place}}": _placed(f"max by ({CARD}) ({values})")}
 
     return [
-        graph("Utilisation, by GPU", "Share of time in which a kernel ran.",
+        graph("Utilization, by GPU", "Share of time in which a kernel ran.",
               lines(busy_share(OURS, "$__rate_interval")), style.SHARE),
         graph("Memory, by GPU", "What its processes hold.",
               lines(OURS("job_gpu_memory_used_bytes")), style.BYTES),

@@ -108,7 +108,7 @@ def _headline() -> list[Panel]:
              down, style.FAILURES),
         stat("Conflicts", "Disagreements between the sources. gisagent list describes them.",
              f"max({HERE('mapping_conflicts')})", style.FAILURES),
-        stat("Mean utilisation", "Over the chosen cards.", f"avg({busy(PICKED)})", style.SHARE),
+        stat("Mean utilization", "Over the chosen cards.", f"avg({busy(PICKED)})", style.SHARE),
         stat("Power", "The chosen cards' draw.", f"sum({PICKED('gpu_power_watts')})", style.WATTS),
         stat("Energy", "In this time range, by the chosen cards that have a counter.",
              f"sum(increase({PICKED('gpu_energy_joules_total')}[$__range]))"
@@ -168,7 +168,7 @@ def _reading(title: str, text: str, values: str, look: Style, limit: str | None 
 def _readings() -> list[Panel]:
     profiled = "Needs Hopper or later, or --dcgm-profiling."
     return [
-        _reading("Utilisation", "Share of time in which a kernel ran; under MIG, engine activity.",
+        _reading("Utilization", "Share of time in which a kernel ran; under MIG, engine activity.",
                  busy(PICKED), style.SHARE),
         _reading("Power draw", "Board draw, against the power limit.", PICKED("gpu_power_watts"),
                  style.WATTS, "gpu_power_limit_watts"),

@@ -58,7 +58,7 @@ def devices(scope: Scope) -> str:
 
 
 def busy(scope: Scope) -> str:
-    """Utilisation; under MIG, where there is none, the graphics engine's activity."""
+    """Utilization; under MIG, where there is none, the graphics engine's activity."""
     return f"({scope('gpu_utilization_ratio')} or {scope('gpu_graphics_activity_ratio')})"
 
 

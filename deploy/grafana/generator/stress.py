@@ -5,7 +5,7 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 from deploy.grafana.generator import style
 from deploy.grafana.generator.page import nodes, page
 from deploy.grafana.generator.panels import Panel, graph, stat
-from deploy.grafana.generator.promql import CARD, NODES, against_model, coded, devices, join
+from deploy.grafana.generator.promql import CARD, NODES, against_model, coded, devices, join, newest
 from deploy.grafana.generator.style import Style
 from deploy.grafana.generator.tables import MODEL, NODE, UUID, Label, Value, table
 
@@ -105,7 +105,9 @@ def _runs() -> list[Panel]:
         words = {"min": "lowest", "avg": "mean", "max": "highest"}
         return {f"{{{{name}}}} {words[one]}": f"{one} by (name) ({placed})" for one in how}
 
-    rate = _placed(f"{_each('stress_flops_per_second', 'dtype')} {RUNNING}")
+    # A run changes its type when torch joins in, and the old type's series can linger.
+    current = f"and on ({CARD}, dtype) {newest(NODES('stress_flops_per_second'), 'dtype')}"
+    rate = _placed(f"{_each('stress_flops_per_second', 'dtype')} {current} {RUNNING}")
     power = f"{NODES('gpu_power_watts')} / {NODES('gpu_power_limit_watts')}"
     idle = "No run in this time range"
     return [
@@ -118,7 +120,7 @@ def _runs() -> list[Panel]:
         graph("Temperature", "Of the cards under test.",
               by_model(NODES("gpu_temperature_celsius"), "avg", "max"), style.CELSIUS, width=8,
               empty=idle),
-        table("Under test now", "A run held at a utilisation or a power is slower by design.",
+        table("Under test now", "A run held at a utilization or a power is slower by design.",
               [NODE, GPU, MODEL, Label("Type", "dtype"), Value("Rate", rate, style.FLOPS),
                Value("Progress", f"{_each('stress_progress_ratio')} {RUNNING}", style.SHARE),
                Value("Wrong results", f"{_each('stress_wrong_results')} {RUNNING}", style.FAILURES),

@@ -35,7 +35,8 @@ JobId = Annotated[
     str | None, text_option("--id", "ID", "The run's ID (default: the Slurm job's, or a new one).")
 ]
 Size = Annotated[
-    str | None, text_option("--size", "N", "Have torch multiply N x N matrices (default: fitted).")
+    str | None,
+    text_option("--size", "N", "Make torch multiply N x N matrices (default: automatic)."),
 ]
 _PULSE = (
     "Swing all cards together between idle and full load. "

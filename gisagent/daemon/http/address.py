@@ -22,7 +22,7 @@ def parse_address(text: str | None) -> tuple[str, int]:
     found = _ADDRESS.fullmatch(re.sub(r"^(?=[0-9]+$)", f"{DEFAULT_HOST}:", text.strip()))
     if not found or int(found["port"] or 0) > 65_535 or not any(found.groups()):
         raise UsageError(
-            f"{quoted(text)} is no address to listen on. Write HOST:PORT, [::1]:PORT, "
+            f"{quoted(text)} is not an address to listen on. Write HOST:PORT, [::1]:PORT, "
             "or :PORT for every interface."
         )
     host = found["six"] or found["host"].lower()

@@ -81,7 +81,7 @@ class WebConfigFile:
                     raise UsageError("TLS or the login was removed, which takes a restart.")
                 self._use(config)
             except (UsageError, ImportError) as error:  # An upgrade may have removed PyYAML.
-                self._log("warning", f"{error} The earlier web configuration stays in force.")
+                self._log("warning", f"{error} The earlier web configuration is still used.")
         return self.current
 
     def _use(self, config: WebConfig) -> None:
@@ -198,7 +198,7 @@ def _logins(users: Mapping[str, Any]) -> Logins | None:
     for user, hashed in hashes.items():
         if not _BCRYPT.fullmatch(hashed) or not user.isprintable():
             raise UsageError(
-                f"the password of {quoted(user)} is no bcrypt hash of a cost below 20. "
+                f"the password of {quoted(user)} is not a bcrypt hash with a cost below 20. "
                 "Make one with: htpasswd -nBC 10 USER"
             )
     return Logins(hashes) if hashes else None

@@ -32,8 +32,8 @@ def of_this_node(settings: Settings, warn: Warn) -> list[CardHistory]:
         except PermissionError:
             if served is None:
                 warn(
-                    f"no daemon answers, and you may not read {printable(str(folder))}. "
-                    "Start the daemon, or run this as root."
+                    "no daemon answers, and you have no permission to read "
+                    f"{printable(str(folder))}. Start the daemon, or run this as root."
                 )
             continue
         except OSError:

@@ -23,7 +23,7 @@ def with_dcgm(gpu: GpuReport, dcgm: DcgmFigures | None) -> GpuReport:
 
 
 def _worse(ours: GpuReport, dcgm: DcgmFigures) -> Health:
-    """What began in the job counts. Before it, DCGM also flags sound cards that have no bridge."""
+    """What began in the job counts. Before it, DCGM also flags healthy, unbridged cards."""
     new = [
         problem
         for problem in dcgm.health.problems

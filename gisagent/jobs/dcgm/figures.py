@@ -35,7 +35,7 @@ def clean(statistics: CardStatistics, keep_seconds: float) -> DcgmFigures:
     usage = statistics.usage
     seconds = (usage["endTime"] - usage["startTime"]) / 1e6
     ranges = {name: _range(name, usage[key]) for name, key in _RANGES.items()}
-    # With no sample in the job's window, clocks and utilisation are 0 instead of blank.
+    # With no sample in the job's window, clocks and utilization are 0 instead of blank.
     sampled = any(
         (found := ranges[name]) and found.max for name in ("power_watts", "sm_clock_hertz")
     )

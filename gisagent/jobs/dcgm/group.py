@@ -70,7 +70,9 @@ class DcgmGroup:
                 try:
                     cards = self._node.dcgm.call("finish_job", self._id)
                 except GisagentError as error:
-                    self._warn(f"DCGM's job statistics are lost, NVML's stand: {_sentence(error)}")
+                    self._warn(
+                        f"DCGM's job statistics are lost, NVML's are kept: {_sentence(error)}"
+                    )
                 else:
                     self._figures = {uuid: clean(card, self._keep) for uuid, card in cards.items()}
                 self._remove()

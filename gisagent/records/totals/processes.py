@@ -75,7 +75,7 @@ class ProcessTotals:
         for pid, process in live.items():
             claim, tally = claims.get(pid), self._tallies.get(pid)
             if tally and tally.attributed and (claim is None or claim.ended):
-                # It has just ended. Its last peak was real; its utilisation may not be.
+                # It has just ended. Its last peak was real; its utilization may not be.
                 tally.memory_bytes = max(tally.memory_bytes or 0, process.memory_bytes or 0) or None
                 continue
             if claim and not claim.ours:

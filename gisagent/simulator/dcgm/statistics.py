@@ -20,7 +20,7 @@ _MAX_PIDS, _MAX_XIDS = 16, 10
 class _Sample:
     time: float
     values: dict[int, float]
-    # Each compute process's utilisation.
+    # Each compute process's utilization.
     processes: dict[int, float]
 
 

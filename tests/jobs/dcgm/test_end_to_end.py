@@ -72,7 +72,7 @@ def test_under_load_each_reading_agrees_with_dcgms(engine, background, open_node
     eventually(lambda: ours()["utilization_ratio"] > 0.8, 120)
     excess = {}
     for _ in range(7):
-        # The driver renews power and utilisation only a few times a second.
+        # The driver renews power and utilization only a few times a second.
         time.sleep(0.4)
         before, theirs, after = ours(), link.read(uuid, list(fields)).result(60), ours()
         for number, raw in theirs.items():
