@@ -7,6 +7,7 @@ from typing import Literal
 from gisagent.diagnose.facts import Skip
 from gisagent.health.rules import GIGATRANSFERS
 from gisagent.model.connection import Connection
+from gisagent.records.flops import fp32_lanes
 from gisagent.util.words import scaled
 
 # Of the expectation: less than the first is a shortfall, and less than the second a gross one.
@@ -23,7 +24,6 @@ CLOCK_SHARE, SMALL_CARDS_CLOCK_SHARE = 0.7, 0.4
 # Power grows faster than the clock, so a lower limit costs less than its share.
 CLOCK_EXPONENT = 0.6
 AT_THE_LIMIT = 0.9
-_HALF_THE_FP32_LANES = ("6.0", "7.0", "7.2", "7.5", "8.0")
 
 Readings = Mapping[str, float]
 
@@ -72,8 +72,7 @@ def nvlink(card: Readings, connection: Connection, share: float = NVLINK_SHARE) 
 
 
 def fp32_per_sm_clock(capability: str) -> Expectation:
-    """Unlike fp64 and the tensor cores, fp32 is the same in all cards of one capability."""
-    lanes = 64 if capability in _HALF_THE_FP32_LANES else 128
+    lanes = fp32_lanes(float(capability))
     return Expectation(FP32_SHARE * lanes * 2, f"{FP32_SHARE:.0%} of {lanes} fp32 lanes x 2")
 
 

@@ -13,6 +13,7 @@ SLOWDOWN_BITS = {
     "hardware_thermal": 0x40,
     "power_brake": 0x80,
 }
+THERMAL_SLOWDOWN = SLOWDOWN_BITS["software_thermal"] | SLOWDOWN_BITS["hardware_thermal"]
 HARDWARE_SLOWDOWN = 0x8 | 0x40 | 0x80
 
 

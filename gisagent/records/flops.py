@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 
 class _Sm(NamedTuple):
-    fp32_lanes: int
     # FLOP in a clock cycle, at full activity.
     fp64: int
     tensor_16_bit: int
@@ -14,11 +13,16 @@ class _Sm(NamedTuple):
 
 # By compute capability, from NVIDIA's data sheets: the data-centre chips that report activity.
 _SMS = {
-    7.0: _Sm(64, 64, 1_024, 0),
-    8.0: _Sm(64, 64, 2_048, 128),
-    9.0: _Sm(128, 128, 4_096, 256),
-    10.0: _Sm(128, 128, 8_192, 128),
+    7.0: _Sm(64, 1_024, 0),
+    8.0: _Sm(64, 2_048, 128),
+    9.0: _Sm(128, 4_096, 256),
+    10.0: _Sm(128, 8_192, 128),
 }
+
+
+def fp32_lanes(capability: float) -> int:
+    """Of one SM. Unlike its fp64 and tensor cores, they are alike in all cards of a capability."""
+    return 64 if capability in (6.0, 7.0, 7.2, 7.5, 8.0) else 128
 
 
 def estimate_flops(readings: Mapping[str, float]) -> float | None:
@@ -31,11 +35,12 @@ def estimate_flops(readings: Mapping[str, float]) -> float | None:
         return None
     if sm is None:
         return None
+    lanes = fp32_lanes(readings["compute_capability"])
     doubles = readings.get("tensor_fp64_activity_ratio", 0)
     per_cycle = max(
         (tensor - doubles) * sm.tensor_16_bit,
         doubles * sm.tensor_fp64,
-        fp32 * sm.fp32_lanes * 2,
+        fp32 * lanes * 2,
         readings.get("fp64_activity_ratio", 0) * sm.fp64,
     )
-    return per_cycle * core_cycles / sm.fp32_lanes
+    return per_cycle * core_cycles / lanes

@@ -8,7 +8,7 @@ from typing import Any
 
 from gisagent.model.field import Fields
 from gisagent.model.gpu_map import Gpu
-from gisagent.model.health import SLOWDOWN_BITS
+from gisagent.model.health import SLOWDOWN_BITS, THERMAL_SLOWDOWN
 from gisagent.model.report import RANGES, SLOWDOWNS, GpuReport, Stretch
 from gisagent.model.snapshot import Sample, Snapshot
 from gisagent.records import counts
@@ -36,7 +36,7 @@ from gisagent.records.work import flops_of
 # For a card with no slowdown counters, the share of time is sampled from these bits.
 _SLOWDOWN_MASKS = {
     "power": SLOWDOWN_BITS["power"],
-    "thermal": SLOWDOWN_BITS["software_thermal"] | SLOWDOWN_BITS["hardware_thermal"],
+    "thermal": THERMAL_SLOWDOWN,
     "sync_boost": SLOWDOWN_BITS["sync_boost"],
 }
 

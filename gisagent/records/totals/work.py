@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from gisagent.model.explanation import HUNG_SECONDS, TIME_PARTS, Pause, Work
-from gisagent.model.health import SLOWDOWN_BITS
+from gisagent.model.health import SLOWDOWN_BITS, THERMAL_SLOWDOWN
 from gisagent.records.flops import estimate_flops
 from gisagent.records.totals.running import tidy
 
@@ -27,7 +27,7 @@ _KEPT = (
 )
 _SLOWDOWNS = {
     "power_capped_ratio": SLOWDOWN_BITS["power"],
-    "overheated_ratio": SLOWDOWN_BITS["software_thermal"] | SLOWDOWN_BITS["hardware_thermal"],
+    "overheated_ratio": THERMAL_SLOWDOWN,
     "braked_ratio": SLOWDOWN_BITS["hardware"] | SLOWDOWN_BITS["power_brake"],
 }
 # More than this is data on its way: to or from the card, or between the job and its files.
