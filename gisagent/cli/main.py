@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 COMMANDS = {
     "list": "list_gpus:command",
     "resolve": "resolve:command",
+    "top": "top:command",
     "job": "job:app",
     "report": "report:command",
     "run-stress": "run_stress:command",

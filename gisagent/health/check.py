@@ -11,6 +11,7 @@ from gisagent.health.report import HealthReport, report_of
 from gisagent.health.watched_node import WatchedNode
 from gisagent.model.gpu_map import GpuMap
 from gisagent.model.sighting import SourceStatus
+from gisagent.model.snapshot import Snapshot
 from gisagent.node.control import NoAnswerError, NoDaemonError, request
 from gisagent.settings import Settings
 from gisagent.util import typed_json
@@ -27,7 +28,7 @@ def check_health(
     settings: Settings, uuids: Collection[str] | None, *, clear: bool, warn: Callable[[str], None]
 ) -> HealthReport:
     """Of these cards, or of all that the caller may see. ``clear`` first forgets their problems."""
-    report = _ask_daemon(settings, uuids, clear, warn) or _read(settings, uuids, clear, warn)
+    report = ask_daemon(settings, uuids, clear, warn) or _read(settings, uuids, clear, warn)
     if uuids is None:
         return report
     gpus = tuple(card for card in report.gpus if card.uuid in uuids or card.bus_id in uuids)
@@ -35,7 +36,7 @@ def check_health(
     return replace(report, gpus=gpus, node_problems=(), reason=reason)
 
 
-def _ask_daemon(
+def ask_daemon(
     settings: Settings, uuids: Collection[str] | None, clear: bool, warn: Callable[[str], None]
 ) -> HealthReport | None:
     try:
@@ -59,7 +60,7 @@ def _ask_daemon(
     return report
 
 
-class _CheckedNode(WatchedNode):
+class CheckedNode(WatchedNode):
     dcgm_patience = 3.0
 
     def cuda_status(self, gpu_map: GpuMap) -> SourceStatus | None:
@@ -68,13 +69,25 @@ class _CheckedNode(WatchedNode):
             return self.ask_cuda({}).status
         return super().cuda_status(gpu_map)
 
+    def settled_snapshot(self) -> Snapshot:
+        """Every reading, taken again until a silent card or a slowdown can be judged."""
+        snapshot = self.snapshot(everything=True, costly=True)
+        began = time.monotonic()
+        while True:
+            silent = any(c.state == "ok" and c.uuid not in snapshot.samples for c in snapshot.map)
+            limit = SILENCE_SECONDS if silent else 2 * LASTING_SECONDS * self.health.unsettled
+            if time.monotonic() - began >= limit:
+                return snapshot
+            time.sleep(_PAUSE_SECONDS)
+            snapshot = self.snapshot(everything=True, costly=True)
+
 
 def _read(
     settings: Settings, uuids: Collection[str] | None, clear: bool, warn: Callable[[str], None]
 ) -> HealthReport:
     # A daemon of this user's that has stopped leaves its open problems there.
     file = MemoryFile(settings, warn)
-    with _CheckedNode(replace(settings, no_cache=True)) as node:
+    with CheckedNode(replace(settings, no_cache=True)) as node:
         node.watch_whole_node(remembered := file.load())
         if clear:
             # First learn the XIDs that DCGM still names, so that they are cleared too.
@@ -82,15 +95,7 @@ def _read(
             node.health.clear(uuids)
             if file.path.exists() or node.health.memory.dcgm_xids:
                 file.write(node.health.memory)
-        snapshot = node.snapshot(everything=True, costly=True)
-        began = time.monotonic()
-        while True:
-            silent = any(c.state == "ok" and c.uuid not in snapshot.samples for c in snapshot.map)
-            limit = SILENCE_SECONDS if silent else 2 * LASTING_SECONDS * node.health.unsettled
-            if time.monotonic() - began >= limit:
-                break
-            time.sleep(_PAUSE_SECONDS)
-            snapshot = node.snapshot(everything=True, costly=True)
+        snapshot = node.settled_snapshot()
         if remembered.dcgm_xids:
             file.keep_dcgm_xids(node.health.memory.dcgm_xids)
         report = report_of(

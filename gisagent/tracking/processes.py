@@ -38,6 +38,11 @@ class ProcessRows:
         self._driver_failed = False
         self._surveys = lru_cache(maxsize=256)(lambda variables: node.ask_cuda(dict(variables)))
 
+    @property
+    def asking(self) -> bool:
+        """True while the latest rows lack indices that are still being found."""
+        return self._answers is not None
+
     def rows(
         self,
         gpu_map: GpuMap,

@@ -1,0 +1,1 @@
+"""`gisagent top`: a live view of the GPUs and their processes."""
