@@ -15,9 +15,9 @@ Line = list[Span]
 _STYLES = {
     "bold": "1",
     "dim": "2",
-    "green": "32",
-    "blue": "34",
-    "magenta": "35",
+    "green": "2;32",
+    "blue": "2;34",
+    "magenta": "2;35",
     "cyan": "36",
     "healthy": "32",
     "warning": "1;33",
@@ -68,7 +68,8 @@ class Look:
             # Again here, so that no text can reach the terminal unchecked.
             text = self.safe(span)
             if (size := cells(text)) > width:
-                text, size = _start(text, width), width
+                # With the sign of a cut, or half a number would read as a whole one.
+                text, size = self.fit(text.rstrip(), width), width
             width -= size
             styled = self.colour and style and text.strip()
             painted.append(f"\x1b[{_STYLES[style]}m{text}\x1b[m" if styled else text)

@@ -42,7 +42,7 @@ class Table:
         self._pid = max((len(str(p.pid)) for p in processes), default=0)
         self._user = self._widest({p.user or UNKNOWN for p in processes}, _WIDEST_USER)
         room = width - _PROCESS_FIXED - self._pid - self._user
-        self._owner = self._widest({p.owner or "" for p in processes}, room * 2 // 3)
+        self._owner = self._widest({p.owner or "" for p in processes}, max(room * 2 // 3, 12))
 
     def heading(self) -> Line:
         titles = "".join(column.title.rjust(width) for column, width in self._columns)
