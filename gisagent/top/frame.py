@@ -60,7 +60,7 @@ def live_frame(
 
 
 def _head(view: NodeView, table: Table, width: int, look: Look, stale: bool = False) -> list[Line]:
-    states = Counter(card.health.state for card in view.cards)
+    states = Counter[str](card.health.state for card in view.cards)
     health: Line = []
     for state in (state for state in _WORST_FIRST if state in states):
         health += [("  ", ""), (f"{states[state]} {state}", state)]

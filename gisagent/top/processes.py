@@ -43,7 +43,7 @@ class ProcessLister:
         self._reading: Future[dict[Process, str]] | None = None
         self._commands: dict[Process, str] = {}
 
-    def list(self, snapshot: Snapshot) -> Listing:
+    def listing(self, snapshot: Snapshot) -> Listing:
         uses = uses_of(snapshot)
         known = self._pids.look_up(p.pid for use in uses.values() for p in use.processes or ())
         if self._pids.sees_all:
@@ -68,7 +68,7 @@ class ProcessLister:
                     row.pid,
                     (process and self._commands.get(process)) or row.name,
                     row.user,
-                    owner and _owner_title(owner),
+                    _owner_title(owner) if owner else None,
                     row.cuda_index,
                     row.memory_bytes,
                     (row.pid, row.uuid) not in graphics,

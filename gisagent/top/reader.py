@@ -13,7 +13,7 @@ from gisagent.mapping.select import require_driver
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.snapshot import Snapshot
 from gisagent.settings import Settings
-from gisagent.top.columns import COLUMNS, SM, TENSOR
+from gisagent.top.columns import COLUMNS, SM
 from gisagent.top.fields import TOP_FIELDS
 from gisagent.top.health import DaemonReports, card_health
 from gisagent.top.history import History
@@ -67,17 +67,20 @@ class Reader:
         # The first frame does not wait for the costly readings; later ones not for DCGM's check.
         snapshot = self._node.snapshot(costly=self._first_at is not None)
         self._node.dcgm_patience = 0
-        return self._view(snapshot, self._processes.list(snapshot))
+        return self._view(snapshot, self._processes.listing(snapshot))
 
     def read_settled(self) -> NodeView:
         """A single view, which waits for all that a live view fills in over its first seconds."""
         view = self.read()
         if self._paused:
             return view
+        if any(card.reason for card in view.cards):
+            # A card that was slow has not begun to measure its activity.
+            self._node.settled_snapshot()
         time.sleep(_MEASURE_SECONDS)
         snapshot = self._node.settled_snapshot()
         deadline = time.monotonic() + _LOOKUP_SECONDS
-        while not (listing := self._processes.list(snapshot)).complete:
+        while not (listing := self._processes.listing(snapshot)).complete:
             if time.monotonic() > deadline:
                 break
             time.sleep(0.05)
@@ -143,13 +146,11 @@ class Reader:
             yield f"Not shown: {plural(hidden, 'GPU')} that this shell may not use"
         if (visible := gpu_map.cuda_environment.get("CUDA_VISIBLE_DEVICES")) is not None:
             yield f"The cuda column follows this shell's CUDA_VISIBLE_DEVICES={visible[:200]}"
-        read = [part for card in cards if card.values for part in (card, *card.slices)]
-        measured = any(
-            column.value(part.values) is not None for part in read for column in (SM, TENSOR)
-        )
-        if read and not measured and snapshot.monotonic != self._first_at:
+        read = [(card, *card.slices) for card in cards if card.values]
+        measured = (any(SM.key in gpu.values for gpu in gpus) for gpus in read)
+        if not all(measured) and snapshot.monotonic != self._first_at:
             yield "SM and tensor activity need Hopper or later, or DCGM with --dcgm-profiling"
-        processes = [process for part in read for process in part.processes or ()]
+        processes = [process for gpus in read for gpu in gpus for process in gpu.processes or ()]
         if any(process.command is None for process in processes):
             yield "Some processes are hidden from this shell, as outside its container"
         elif listing.complete and any(p.compute and p.cuda_index is None for p in processes):

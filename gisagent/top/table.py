@@ -26,6 +26,8 @@ class Table:
 
     def __init__(self, cards: Sequence[GpuView], width: int, look: Look) -> None:
         self._width, self._look = width, look
+        # Where nvidia-smi is missing or hangs, NVML's numbers stand in, under their own name.
+        self._by_smi = any(card.gpu.index.nvidia_smi is not None for card in cards)
         columns = list(COLUMNS)
         while (spare := width - _NUMBERS - _NAME - sum(c.width for c in columns)) < 0 and columns[
             1:
@@ -46,12 +48,14 @@ class Table:
 
     def heading(self) -> Line:
         titles = "".join(column.title.rjust(width) for column, width in self._columns)
-        return [("smi  cuda".ljust(_NUMBERS) + "GPU".ljust(self._name) + titles, "dim")]
+        numbers = "smi  cuda" if self._by_smi else "NVML cuda"
+        return [(numbers.ljust(_NUMBERS) + "GPU".ljust(self._name) + titles, "dim")]
 
     def card(self, card: GpuView, *, cards_only: bool) -> Iterator[Line]:
-        smi, state = card.gpu.index.nvidia_smi, card.health.state
+        index, state = card.gpu.index, card.health.state
+        number = index.nvidia_smi if self._by_smi else index.nvml
         yield [
-            (f"{UNKNOWN if smi is None else smi:>3}  ", "bold"),
+            (f"{UNKNOWN if number is None else number:>3}  ", "bold"),
             self._cuda(card),
             (self._look.fit(_name(card), self._name), "bold"),
             self._readings(card, COLUMNS),

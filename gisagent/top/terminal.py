@@ -67,8 +67,8 @@ class Terminal(contextlib.AbstractContextManager["Terminal"]):
     def wait(self, seconds: float) -> bytes:
         """Wait for keys, a signal or ``wake``, and return the keys."""
         keys = [] if self._keys is None or self._saved is None else [self._keys]
-        ready, _, _ = select.select([self._alarms, *keys], [], [], seconds)
-        if self._alarms in ready:
+        ready, _, _ = select.select([self._alarms.fileno(), *keys], [], [], seconds)
+        if self._alarms.fileno() in ready:
             self._follow(self._alarms.recv(4_096))
             return b""
         try:
