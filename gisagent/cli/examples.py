@@ -3,6 +3,7 @@
 EXAMPLES = {
     "gisagent": (
         ("Which GPU is which?", "gisagent list"),
+        ("Who is using the GPUs now?", "gisagent top"),
         ("What did my job do, and why was it slow?", "gisagent job run -- python train.py"),
         ("Are the GPUs healthy?", "gisagent health"),
         ("Try it on a machine with no GPU", "gisagent list --simulate"),
@@ -14,6 +15,10 @@ EXAMPLES = {
     "gisagent resolve": (
         ("Which nvidia-smi GPU is cuda:0?", "gisagent resolve --cuda 0 --to nvidia-smi"),
         ("Get UUIDs for CUDA_VISIBLE_DEVICES", "gisagent resolve --nvidia-smi 0,2 --to uuid"),
+    ),
+    "gisagent top": (
+        ("Watch the GPUs until you press q", "gisagent top"),
+        ("Print one frame", "gisagent top --once"),
     ),
     "gisagent job": (
         ("Record one command", "gisagent job run -- python train.py"),
