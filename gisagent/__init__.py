@@ -7,10 +7,20 @@ the public interface; every submodule is private.
 # Not imported from typing: every child process pays for what this module imports.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gisagent.api import GisagentError, Gpu, GpuMap, gpus, load, resolve, track
+    from gisagent.api import GisagentError, Gpu, GpuMap, free_gpus, gpus, load, resolve, track
 
 __version__ = "0.1.0"
-__all__ = ["GisagentError", "Gpu", "GpuMap", "__version__", "gpus", "load", "resolve", "track"]
+__all__ = [
+    "GisagentError",
+    "Gpu",
+    "GpuMap",
+    "__version__",
+    "free_gpus",
+    "gpus",
+    "load",
+    "resolve",
+    "track",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -25,7 +25,7 @@ from gisagent.util.times import parse_since
 if TYPE_CHECKING:
     from gisagent.reports.interactive import JobReports
 
-__all__ = ["GisagentError", "Gpu", "GpuMap", "gpus", "load", "resolve", "track"]
+__all__ = ["GisagentError", "Gpu", "GpuMap", "free_gpus", "gpus", "load", "resolve", "track"]
 
 
 def gpus() -> GpuMap:
@@ -49,6 +49,41 @@ def resolve(**selector: int | str) -> Gpu:
     if len(parsed.items) != 1:
         raise UsageError("resolve() takes one number, as in resolve(torch=0). See also gpus().")
     return select(gpus(), parsed)[0]
+
+
+def free_gpus(
+    count: int | None = None,
+    *,
+    min_free_memory: str | float | None = None,
+    wait: bool = False,
+    reserve: bool = False,
+) -> list[Gpu]:
+    """The GPUs that `gisagent exec --free` would choose, the freest first. It does not start CUDA.
+
+    Without ``count`` it gives all that are free, perhaps none. With it, it gives that many, or
+    waits for them, or raises `GisagentError`. ``min_free_memory`` is bytes, or a size as "20G".
+    ``reserve`` keeps other callers from choosing them until this process ends.
+    """
+    from gisagent.jobs.launch.free import Wanted, choose_free, look_at_node
+    from gisagent.jobs.launch.reservations import Reservations
+
+    if count is None and (wait or reserve):
+        raise UsageError("wait and reserve need a count, as in free_gpus(1, wait=True).")
+    memory = min_free_memory if isinstance(min_free_memory, str) else f"{min_free_memory}B"
+    wanted = Wanted(
+        None if count is None else parsers.named("count", parsers.positive_count, count),
+        0 if min_free_memory is None else parsers.named("min_free_memory", parsers.size, memory),
+        wait,
+    )
+    settings = load_settings()
+    chosen = choose_free(
+        lambda: look_at_node(settings, wanted),
+        wanted,
+        Reservations(settings),
+        lambda _, text: log_warning(text),
+        reserve=reserve,
+    )
+    return [each.gpu for each in chosen]
 
 
 Place = str | os.PathLike[str]

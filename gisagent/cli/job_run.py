@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from gisagent.cli.exec_options import Free, MinFreeMemory, Wait, Words, asked_gpus, require_command
 from gisagent.cli.job_options import (
     RECORDING,
     GroupName,
@@ -29,9 +30,7 @@ from gisagent.util.errors import UsageError
 def run(
     settings: Settings,
     selector: Selector,
-    words: Annotated[
-        list[str], typer.Argument(metavar="COMMAND...", help="The command, after --.")
-    ],
+    words: Words,
     job_id: Annotated[
         str | None, typer.Option("--id", metavar="ID", help="The job's ID (default: Slurm's).")
     ] = None,
@@ -48,10 +47,23 @@ def run(
         bool, typer.Option("--record-command", help="Keep the command line in the record.")
     ] = False,
     group_name: GroupName = None,
+    pin: Annotated[
+        bool, typer.Option("--pin", help="Give the command only the selected GPUs, as exec does.")
+    ] = False,
+    free: Free = None,
+    min_free_memory: MinFreeMemory = None,
+    wait: Wait = False,
 ) -> None:
     """Run a command and record its GPUs. Exits as the command does."""
-    if not words[0]:
-        raise UsageError("the command is empty. Write it after --, as in: -- python train.py")
+    require_command(words)
+    pinned = None
+    if pin or wait or free is not None or min_free_memory is not None:
+        pinned = asked_gpus(selector, free, min_free_memory, wait)
+        if all_nodes:
+            raise UsageError(
+                "--pin and --free choose this node's GPUs, so they do not go with --all-nodes.\n"
+                "Put srun first: srun gisagent job run --pin ... -- COMMAND"
+            )
     job, slurm_job_id = identify_run(words, job_id, name, all_nodes)
     job = with_labels(job, given_labels(labels))
     if record_command:
@@ -64,4 +76,4 @@ def run(
     plan = Plan(
         settings, job, selector, folder, slurm_job_id=slurm_job_id, dcgm_group_name=group_name
     )
-    run_recorded(plan, words, say, all_nodes=all_nodes, summary=summary)
+    run_recorded(plan, words, say, all_nodes=all_nodes, summary=summary, pinned=pinned)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 COMMANDS = {
     "list": "list_gpus:command",
     "resolve": "resolve:command",
+    "exec": "exec:command",
     "job": "job:app",
     "report": "report:command",
     "run-stress": "run_stress:command",
@@ -88,7 +89,8 @@ def build_app(names: "Iterable[str]") -> "typer.Typer":
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            # Whatever follows the name of exec's program is that program's, with or without "--".
+            app.command(name, context_settings={"allow_interspersed_args": name != "exec"})(command)
     return app
 
 

@@ -74,7 +74,7 @@ def _driver(gpu_map: GpuMap) -> Check:
     version = gpu_map.sources["minor"].version or gpu_map.sources["nvml"].version
     if version:
         return Check("driver", "ok", version)
-    mend = "install NVIDIA's driver, then `sudo modprobe nvidia`"
+    mend = "run it in a job that has a GPU, or add --simulate; with a GPU here, install its driver"
     return Check("driver", "absent", "no NVIDIA driver is loaded", "all but --simulate", mend)
 
 

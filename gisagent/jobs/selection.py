@@ -1,14 +1,15 @@
 """Which GPUs and processes of this node are a job's."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gisagent.jobs.identity import in_slurm_hook, slurm_job_id
 from gisagent.jobs.plan import Plan
-from gisagent.mapping.select import select, usable
+from gisagent.mapping.allocation import title, titles
+from gisagent.mapping.select import has_no_driver, no_driver_advice, select, usable
 from gisagent.mapping.selector import Selector
 from gisagent.mapping.slurm_env import job_gpu_indices
-from gisagent.model.gpu_map import Gpu, sick_cards
+from gisagent.model.gpu_map import Gpu, GpuMap, sick_cards
 from gisagent.node.node import Node
 from gisagent.owners.devices import slurm_allocation
 from gisagent.owners.process import Process, read_environment
@@ -31,6 +32,8 @@ def job_gpus(node: Node, plan: Plan) -> tuple[Gpu, ...]:
     if plan.selector:
         return choose(node, plan.selector)
     gpu_map = node.map()
+    if has_no_driver(gpu_map):
+        raise UnavailableError(f"no GPU to record. {no_driver_advice(gpu_map)}")
     cuda = gpu_map.sources.get("cuda")
     indices = job_gpu_indices(os.environ)
     # A hook is outside the job, and without CUDA only Slurm knows which cards are the job's.
@@ -45,6 +48,18 @@ def job_gpus(node: Node, plan: Plan) -> tuple[Gpu, ...]:
         step = "`gisagent list` shows what is here."
         raise UnavailableError(" ".join([said, *sick_cards(gpu_map), step]))
     return gpus
+
+
+def unpinned_warning(gpu_map: GpuMap, recorded: Sequence[Gpu]) -> str | None:
+    """A warning if the GPU that programs use by default, cuda:0, is not among those recorded."""
+    default = next((gpu for gpu in gpu_map.devices() if gpu.index.cuda == 0), None)
+    if default is None or default in recorded or gpu_map.card_of(default) in recorded:
+        return None
+    return (
+        f"this records {titles(gpu_map, recorded)},\n"
+        f"but the command's cuda:0 is {title(gpu_map, default)}.\n"
+        "Add --pin to run the command on the selected GPUs."
+    )
 
 
 def belongs_to_job(machine: Machine, plan: Plan) -> Callable[[Process], bool]:

@@ -2,12 +2,20 @@
 
 from collections.abc import Iterable
 
+from gisagent.mapping.allocation import (
+    VISIBLE,
+    allocation,
+    in_slurm_job,
+    shown_variable,
+    titles,
+    why_not_ours,
+)
 from gisagent.mapping.selector import NUMBERINGS, Selector
 from gisagent.mapping.slurm import slurm_cards, with_slurm_indices
 from gisagent.model.bus_id import BusPattern
 from gisagent.model.gpu_map import Gpu, GpuMap, sick_cards
+from gisagent.model.sighting import BROKEN
 from gisagent.util.errors import GisagentError, UnavailableError, UsageError
-from gisagent.util.text import printable
 
 _SOURCES = {"torch": "cuda", "slurm": "nvml"}
 
@@ -40,10 +48,27 @@ def usable(gpu_map: GpuMap) -> tuple[Gpu, ...]:
 def require_driver(gpu_map: GpuMap) -> None:
     # Trust only NVML about "no GPUs": CUDA also reports none when no driver is loaded.
     nvml = gpu_map.sources.get("nvml")
+    if has_no_driver(gpu_map):
+        raise UnavailableError(f"no GPU was found. {no_driver_advice(gpu_map)}")
     if not gpu_map.gpus and nvml and nvml.state != "up":
         raise UnavailableError(
             f"no source sees a GPU: {nvml.reason}.\nTo try gisagent without one, add --simulate."
         )
+
+
+def has_no_driver(gpu_map: GpuMap) -> bool:
+    """True on a machine with no sign of a GPU, such as a login node."""
+    nvml = gpu_map.sources.get("nvml")
+    return not gpu_map.gpus and nvml is not None and nvml.state == "absent"
+
+
+def no_driver_advice(gpu_map: GpuMap) -> str:
+    """Most who read this have no root, and no GPU to install a driver for."""
+    return (
+        "On a cluster, run this in a job (srun --gpus 1 ...).\n"
+        "To try gisagent without a GPU, add --simulate.\n"
+        f"If this machine has a GPU: {gpu_map.sources['nvml'].reason}."
+    )
 
 
 def number_of(gpu_map: GpuMap, gpu: Gpu, kind: str) -> int | str:
@@ -59,8 +84,10 @@ def number_of(gpu_map: GpuMap, gpu: Gpu, kind: str) -> int | str:
         cause = "it is not certain here. Set --slurm-numbering (not under MIG)"
     elif kind in ("cuda", "torch") and gpu.mig_enabled:
         cause = "under MIG, CUDA numbers only slices. Select one by --uuid"
+    elif kind in ("cuda", "torch") and gpu.state not in BROKEN and gpu not in allocation(gpu_map):
+        cause = why_not_ours(gpu_map, gpu)
     elif kind in ("cuda", "torch") and gpu.state == "ok":
-        cause = f"{_cuda_view(gpu_map)}. Set CUDA_VISIBLE_DEVICES={gpu.uuid} to use it"
+        cause = f"{_cuda_view(gpu_map)}. To use it: gisagent exec --uuid {gpu.uuid} -- COMMAND"
     else:
         cause = f"{gpu.reason or 'its source gives none'}. `gisagent list` shows what is known"
     raise UnavailableError(f"{gpu.uuid or gpu.bus_id} has no {NUMBERINGS[kind].title}: {cause}.")
@@ -104,10 +131,9 @@ def _no_match(gpu_map: GpuMap, kind: str, value: int | str) -> GisagentError:
         known = _listed(_numbers(gpu_map, kind))
         return UsageError(f"{start}: there are {known}.\n`gisagent list` shows every numbering.")
     step = "`gisagent list` shows every numbering."
-    if (
-        value in _numbers(gpu_map, "nvidia_smi")
-        and "CUDA_VISIBLE_DEVICES" in gpu_map.cuda_environment
-    ):
+    if in_slurm_job():
+        step = f"Your job has {titles(gpu_map, allocation(gpu_map)) or 'no GPU here'}."
+    elif value in _numbers(gpu_map, "nvidia_smi") and VISIBLE in gpu_map.cuda_environment:
         step = f"For the card that nvidia-smi calls {value}, unset it and use --nvidia-smi {value}."
     return UsageError(f"{start}: {_cuda_view(gpu_map)}.\n{step}")
 
@@ -122,11 +148,10 @@ def _require_source(gpu_map: GpuMap, kind: str) -> None:
 
 def _cuda_view(gpu_map: GpuMap) -> str:
     numbers = _numbers(gpu_map, "cuda")
-    left = f"{'indices' if len(numbers) > 1 else 'index'} {_listed(numbers)}" if numbers else "none"
-    listed = gpu_map.cuda_environment.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
-        return f"CUDA has {left}"
-    return f"CUDA_VISIBLE_DEVICES={printable(listed[:200])} leaves {left}"
+    left = f"{'indices' if len(numbers) > 1 else 'only index'} {_listed(numbers)}"
+    if VISIBLE not in gpu_map.cuda_environment:
+        return f"CUDA has {left if numbers else 'no GPU'}"
+    return f"{shown_variable(gpu_map)} {f'leaves {left}' if numbers else 'hides every GPU'}"
 
 
 def _numbers(gpu_map: GpuMap, kind: str) -> list[int]:

@@ -1,5 +1,6 @@
 """Parses the options of a stress run. It needs no driver."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ _DTYPE_ALIASES = {
     "bfloat16": "bf16",
     "float8": "fp8",
 }
-_MEMORY = re.compile(r"([0-9]{1,15}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})\s*(%|b|[kmgt](?:i?b|i)?|)")
+_MEMORY = re.compile(r"([0-9]{1,15}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})\s*(%?)")
 
 
 @dataclass(frozen=True)
@@ -158,8 +159,9 @@ def _memory(text: str) -> Memory:
         # A bare 1 or 50 could be a share, a percentage, MiB or GiB.
         if not unit and number < 1:
             return Memory(share=number)
-        if unit not in ("", "%"):
-            return Memory(size=int(number * 1024 ** "bkmgt".index(unit[0])))
+    else:
+        with contextlib.suppress(UsageError):
+            return Memory(size=parsers.size(text))
     raise UsageError(
         f"{quoted(text)} is no share and no size. Write it as 50%, 0.5, 8G or 512M; 0 for none."
     )

@@ -206,8 +206,8 @@ class Session:
         node.require_named_engine()
         self.named = named = bool(plan.selector)
         selected = choose(node, plan.selector)
-        self.engines = choose_engines(self.settings, self._load, node.simulation)
         require_driver(gpu_map)
+        self.engines = choose_engines(self.settings, self._load, node.simulation)
         gpus = targets.loadable(selected if named else targets.all_ours(gpu_map, selected))
         if not gpus:
             raise targets.nothing_to_load(gpu_map)

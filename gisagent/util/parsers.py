@@ -5,13 +5,16 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gisagent.util.durations import parse_duration
 from gisagent.util.errors import UsageError
 from gisagent.util.text import quoted
 
 _ADDRESS = re.compile(r"(?:\[[\w:.%]+\]|[\w.-]+)(?::(?P<port>[0-9]{1,5}))?", re.ASCII)
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})\s*(b|[kmgt](?:i?b|i)?)")
+
+T = TypeVar("T")
 
 
 def boolean(text: str) -> bool:
@@ -37,6 +40,30 @@ def count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text):
         raise UsageError(f"{quoted(text)} is not a count. Write a whole number, such as 100.")
     return int(text)
+
+
+def positive_count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text) or not int(text):
+        raise UsageError(f"{quoted(text)} will not do. Write a whole number from 1 up.")
+    return int(text)
+
+
+def size(text: str) -> int:
+    """Bytes. G, GB and GiB are all powers of 1,024, as in nvidia-smi and Slurm."""
+    if text == "0":
+        return 0
+    # A bare 8000 could be bytes or MiB.
+    if not (found := _SIZE.fullmatch(text.lower())):
+        raise UsageError(f"{quoted(text)} is not a size. Write it with a unit, as 8G or 512M.")
+    return int(float(found[1]) * 1024 ** "bkmgt".index(found[2][0]))
+
+
+def named(name: str, parse: Callable[[str], T], value: object) -> T:
+    """Parse the value of a flag or an argument, and name that in the error."""
+    try:
+        return parse(str(value).strip())
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None
 
 
 def number(low: float, high: float) -> Callable[[str], float]:

@@ -41,7 +41,7 @@ def test_orders_that_differ_are_both_shown_and_said_to_differ(simulate):
     assert column(node.json("list"), "cuda") == ranks
     text = node.run("list").stdout
     assert text.splitlines()[2].split()[3:7] == ["0", "0", "1*", "1*"]
-    assert "cuda:0 is its GPU 1" in text
+    assert "cuda:0 = nvidia-smi 1" in text
     assert "agree" in node.run("list", env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}).stdout
 
 

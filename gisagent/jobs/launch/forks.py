@@ -7,7 +7,7 @@ import contextlib
 import os
 import signal
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 CATCHABLE = frozenset(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 # Where arg_start and arg_end stand in /proc/PID/stat, counted from the state.
@@ -61,6 +61,13 @@ def stat_of(pid: int | str) -> list[bytes]:
             return file.read().rpartition(b")")[2].split()
     except OSError:
         return []
+
+
+def ancestry(pid: int) -> Iterator[int]:
+    """A process's PID, then its ancestors', as far as they can be seen."""
+    while pid:
+        yield pid
+        pid = int(stat[1]) if (stat := stat_of(pid)) else 0
 
 
 def _open_descriptors() -> list[int]:

@@ -16,7 +16,7 @@ from gisagent.jobs.launch.recorder_sockets import accept
 from gisagent.jobs.lifecycle import recording
 from gisagent.jobs.plan import Plan
 from gisagent.jobs.requests import Stop
-from gisagent.jobs.selection import job_gpus
+from gisagent.jobs.selection import job_gpus, unpinned_warning
 from gisagent.model.gpu_map import Gpu
 from gisagent.node.node import Node
 from gisagent.util.channel import Channel, readable
@@ -44,6 +44,8 @@ class Role:
     writes_text_report: bool = True
     # How many GPUs Slurm says that the job has here.
     gpu_count: int | None = None
+    # True for `job run` without --pin, whose selector does not steer the command.
+    could_pin: bool = False
 
 
 def record(plan: Plan, starter: Channel, role: Role) -> None:
@@ -52,10 +54,19 @@ def record(plan: Plan, starter: Channel, role: Role) -> None:
     def warn(text: str) -> None:
         starter.send(messages.Notice(text))
 
+    if_unused: str | None = None
+
     def choose(node: Node, plan: Plan) -> tuple[Gpu, ...]:
+        nonlocal if_unused
         if plan.selector:
             node.dcgm.survey().add_done_callback(lambda _: starter.send(messages.DcgmAnswered()))
         gpus = job_gpus(node, plan)
+        if role.could_pin and plan.selector and (text := unpinned_warning(node.map(), gpus)):
+            # Whoever selects by CUDA's numbers has likely given them to the program too.
+            if {kind for kind, _ in plan.selector.items} & {"cuda", "torch"}:
+                if_unused = f"the command was not seen on a recorded GPU:\n{text}"
+            else:
+                warn(text)
         starter.send(messages.Selected())
         return gpus
 
@@ -71,14 +82,17 @@ def record(plan: Plan, starter: Channel, role: Role) -> None:
             if role.writes_text_report:
                 # Load that code while the job runs, rather than while the job's end waits.
                 in_background(importlib.import_module, "gisagent.jobs.text_report")
-            _finish(plan, recorder, starter, role)
+            _finish(plan, recorder, starter, role, if_unused)
     except GisagentError as error:
         starter.send(messages.Failed(str(error), bad_usage=isinstance(error, UsageError)))
     except Exception as error:
         starter.send(messages.Failed(f"the recorder failed: {type(error).__name__}: {error}"))
 
 
-def _finish(plan: Plan, recorder: "Recorder", starter: Channel, role: Role) -> None:
+def _finish(
+    plan: Plan, recorder: "Recorder", starter: Channel, role: Role, if_unused: str | None
+) -> None:
+    """``if_unused``: a warning, for the case that the job had no process on its GPUs."""
     caller, ending = _wait_for_stop(plan, recorder, starter, role)
     if ending.monotonic is not None:
         recorder.ended(ending.monotonic)
@@ -89,7 +103,10 @@ def _finish(plan: Plan, recorder: "Recorder", starter: Channel, role: Role) -> N
     signal.alarm(_FINISH_SECONDS)
 
     def publish(report: "Report") -> None:
-        summary = None
+        nonlocal if_unused
+        if if_unused and not any(gpu.processes for gpu in report.gpus):
+            starter.send(messages.Notice(if_unused))
+        summary = if_unused = None
         if role.writes_text_report:
             from gisagent.jobs.text_report import write_text_report
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from gisagent.jobs.identity import identify, job_nodes, slurm_job_id
 from gisagent.jobs.launch import messages
@@ -19,11 +19,15 @@ from gisagent.jobs.launch.owner_process import process_lives
 from gisagent.jobs.launch.recorder_process import RecorderProcess
 from gisagent.jobs.launch.wrapper import Command, exit_like
 from gisagent.jobs.plan import Plan
+from gisagent.mapping.selector import Selector
 from gisagent.model.job_info import JobInfo
 from gisagent.settings import Settings
 from gisagent.util.channel import Channel
 from gisagent.util.errors import UnavailableError, UsageError
 from gisagent.util.limits import low_limits
+
+if TYPE_CHECKING:
+    from gisagent.jobs.launch.free import Wanted
 
 # The longest that the job is kept waiting, in seconds on an idle machine: see `_patience`.
 FIRST_READING_SECONDS = 0.25
@@ -53,19 +57,27 @@ def identify_run(
 
 
 def run_recorded(
-    plan: Plan, words: list[str], say: Say, *, all_nodes: bool, summary: bool
+    plan: Plan,
+    words: list[str],
+    say: Say,
+    *,
+    all_nodes: bool,
+    summary: bool,
+    pinned: "Selector | Wanted | None" = None,
 ) -> NoReturn:
-    """Exits as the command does. Only bad usage keeps the command from running.
+    """Exits as the command does. Only bad usage or a failure to pin keeps it from running.
 
     ``summary``: sum up at the end also where stderr is no terminal.
+    ``pinned``: the only GPUs that the command may use.
     """
     all_nodes = _has_other_nodes(plan, words, all_nodes, say) and all_nodes
     _check_simulation(plan.settings)
     say = _naming_low_limits(say)
-    command = Command(words)
+    plan, prepare = _pin(plan, pinned, say) if pinned else (plan, None)
+    command = Command(words, prepare)
     plan = replace(plan, root_pid=command.pid)
     try:
-        recorder = _start_recorder(plan, process_lives(command.pid), all_nodes, say)
+        recorder = _start_recorder(plan, process_lives(command.pid), all_nodes, bool(pinned), say)
     except (OSError, UsageError) as error:
         _briefly(say, "warning", f"cannot start a recorder: {error}. The command runs unrecorded.")
         command.start()
@@ -93,6 +105,21 @@ def run_recorded(
     exit_like(status)
 
 
+def _pin(plan: Plan, asked: "Selector | Wanted", say: Say) -> tuple[Plan, Callable[[], None]]:
+    """The plan for the chosen GPUs, and a call by which the command's process reserves them too."""
+    from gisagent.jobs.launch.pin import pin
+    from gisagent.jobs.launch.reservations import Reservations
+
+    uuids = pin(plan.settings, asked, say)
+
+    def reserve() -> None:
+        # Our own reservation would end with a wrapper that is killed.
+        with contextlib.suppress(UnavailableError):
+            Reservations(plan.settings).share(uuids)
+
+    return replace(plan, selector=Selector(tuple(("uuid", uuid) for uuid in uuids))), reserve
+
+
 def _naming_low_limits(say: Say) -> Say:
     """Whichever step fails first under a low limit seldom knows the cause."""
     low = ", ".join(low_limits())
@@ -101,7 +128,7 @@ def _naming_low_limits(say: Say) -> Say:
 
 
 def _start_recorder(
-    plan: Plan, job_lives: Callable[[], bool], all_nodes: bool, say: Say
+    plan: Plan, job_lives: Callable[[], bool], all_nodes: bool, pinned: bool, say: Say
 ) -> RecorderProcess:
     def work(starter: Channel) -> None:
         from gisagent.node import spawn
@@ -119,7 +146,8 @@ def _start_recorder(
 
             record_all_nodes(plan, starter, Role(job_lives))
         else:
-            record(plan, starter, Role(job_lives, listen_for_show(plan.settings)))
+            role = Role(job_lives, listen_for_show(plan.settings), could_pin=not pinned)
+            record(plan, starter, role)
 
     return RecorderProcess(work, plan.job.id, lambda text: say("warning", text))
 

@@ -11,11 +11,12 @@ import resource
 import signal
 import sys
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NoReturn
 
 from gisagent.jobs.launch.forks import (
     CATCHABLE,
+    ancestry,
     fork_helper,
     release_descriptors,
     reserve_standard_descriptors,
@@ -33,9 +34,10 @@ class Command:
     """A child that waits at a gate, so that it can be watched from its first instruction.
 
     From here on every signal is blocked in this process; `wait` passes them on.
+    ``prepare`` runs in the child, before the gate.
     """
 
-    def __init__(self, words: Sequence[str]) -> None:
+    def __init__(self, words: Sequence[str], prepare: Callable[[], None] | None = None) -> None:
         self._parent = os.getppid()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
         # Where SIGCHLD is ignored, the kernel throws a child's status away.
@@ -48,14 +50,16 @@ class Command:
             advice = "Check `ulimit -u` and `ulimit -n`"
             _say(f"warning: the command runs unrecorded: {error.strerror}. {advice}.")
             signal.signal(signal.SIGCHLD, on_child)
-            _become(words, mask)
+            become(words, mask)
         if self.pid == 0:
             try:
                 os.close(self._gate)
+                if prepare:
+                    prepare()
                 os.read(gate, 1)
                 os.close(gate)
                 signal.signal(signal.SIGCHLD, on_child)
-                _become(words, mask)
+                become(words, mask)
             finally:
                 os._exit(126)
         os.close(gate)
@@ -110,7 +114,8 @@ class Command:
         if sent.si_pid and sent.si_pid in (os.getpid(), self._waker):
             return
         # First of all, because the sender may be about to exit.
-        from_job = _descends_from(sent.si_pid, self.pid)
+        # One that is gone looks the same as a `kill` program outside the job.
+        from_job = self.pid in ancestry(sent.si_pid)
         if number == signal.SIGCONT:
             self._wake_witnesses()
         if from_job:
@@ -188,14 +193,16 @@ def exit_like(status: int) -> NoReturn:
     os._exit(status if status >= 0 else 128 - status)
 
 
-def _become(words: Sequence[str], mask: Collection[int]) -> NoReturn:
+def become(words: Sequence[str], mask: Collection[int] | None = None) -> NoReturn:
+    """Replace this process with the command. ``mask``: the blocked signals, if we changed them."""
     # Undo what Python did as it started.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     environment = _launch_environment()
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
         try:
             os.execvpe(words[0], list(words), environment)
@@ -237,13 +244,6 @@ def _witness(words: Sequence[str], *, own_group: bool) -> Witness | None:
 
 def _saw(witness: Witness | None, sent: signal.struct_siginfo, wait: float = 0) -> bool | None:
     return witness.saw(sent, wait) if witness else None
-
-
-def _descends_from(pid: int, ancestor: int) -> bool:
-    """False for a process that is gone: it looks the same as a `kill` program outside the job."""
-    while pid > 1 and pid != ancestor:
-        pid = int(stat[1]) if (stat := stat_of(pid)) else 0
-    return pid == ancestor
 
 
 def _is_stopped(pid: int) -> bool:
