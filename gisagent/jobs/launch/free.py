@@ -151,7 +151,9 @@ def _in_use(snapshot: Snapshot, gpu: Gpu, min_free_bytes: int) -> str | None:
         return f"it is {now.state}: {now.reason}"
     sample = snapshot.samples.get(gpu.uuid or "")
     if sample is None or sample.processes is None:
-        return "the driver does not say whether a process uses it"
+        nvml = snapshot.map.sources["nvml"]
+        cause = "the driver does not say" if nvml.state == "up" else nvml.reason
+        return f"it is unknown whether a process uses it: {cause}"
     if pids := sorted({process.pid for process in sample.processes if process.compute}):
         return f"in use by PID {some(list(map(str, pids)), 4)}"
     free = sample.values.get("memory_free_bytes")
@@ -166,7 +168,8 @@ def _by_health(
     why_unknown: str | None,
 ) -> list[Candidate]:
     """Rule out the cards that fail or cannot be judged, and put those with a warning last."""
-    healthy, others = [], []
+    healthy: list[Candidate] = []
+    others: list[Candidate] = []
     for each in candidates:
         card = each.gpu.parent_uuid or each.gpu.uuid
         health, reason = cards.get(card, (Health("unknown"), why_unknown))

@@ -11,6 +11,7 @@ import pytest
 
 import gisagent
 from gisagent.cli.exec_options import asked_gpus
+from gisagent.health.check import check_health
 from gisagent.jobs.launch import free, reservations
 from gisagent.jobs.launch.pin import named_gpus
 from gisagent.jobs.launch.reservations import Reservations
@@ -52,7 +53,7 @@ sys.stdin.readline()
 
 
 @pytest.fixture
-def own_semaphores(simulate, monkeypatch):
+def own_semaphores(isolated):
     """Removes those of the test's simulated node, which would stay until the next boot."""
     yield
     if (settings := load_settings()).simulated:
@@ -198,6 +199,19 @@ def test_waiting_ends_when_a_process_leaves_and_never_starts_for_the_impossible(
     monkeypatch.setattr("gisagent.api.log_warning", leave)
     chosen = gisagent.free_gpus(1, min_free_memory=20 * 2**30, wait=True)
     assert ids(chosen) == [node.cards[2].uuid]
+
+
+def test_a_failure_that_only_the_daemon_saw_rules_a_card_out(simulate, serve):
+    node = simulate({"cards": [{}, {}]})
+    serve()
+
+    def states():
+        report = check_health(node.settings, None, clear=False, warn=print)
+        return [report.answered_by, *(card.health.state for card in report.gpus)]
+
+    eventually(lambda: states() == ["daemon", "healthy", "healthy"])
+    node.simulation.inject("xid", node.cards[0].uuid, code=95)
+    eventually(lambda: ids(gisagent.free_gpus()) == [node.cards[1].uuid])
 
 
 def test_what_is_unknown_is_not_free(node):
