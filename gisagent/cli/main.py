@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 COMMANDS = {
     "list": "list_gpus:command",
     "resolve": "resolve:command",
+    "exec": "exec:command",
     "top": "top:command",
     "job": "job:app",
     "report": "report:command",
@@ -81,7 +82,9 @@ def build_app(names: "Iterable[str]") -> "typer.Typer":
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name, cls=Command)(command)
+            # Whatever follows the name of exec's program is that program's, with or without "--".
+            parsing = {"allow_interspersed_args": name != "exec"}
+            app.command(name, cls=Command, context_settings=parsing)(command)
     return app
 
 
