@@ -81,11 +81,15 @@ def isolated(monkeypatch, short_tmp):
 @pytest.fixture
 def simulate(monkeypatch, tmp_path, short_tmp):
     """``simulate("server")`` or ``simulate({...})`` puts this test on a simulated node."""
+    nodes = []
 
     def start(node="workstation"):
-        return SimulatedNode(node, monkeypatch, tmp_path, short_tmp)
+        nodes.append(SimulatedNode(node, monkeypatch, tmp_path, short_tmp))
+        return nodes[-1]
 
-    return start
+    yield start
+    for each in nodes:
+        each.remove_reservations()
 
 
 @pytest.fixture

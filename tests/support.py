@@ -1,5 +1,6 @@
 """What tests drive: the real command line, on a simulated node."""
 
+import ctypes
 import json
 import os
 import subprocess
@@ -12,6 +13,7 @@ from gisagent.settings import load_settings
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 GISAGENT = [sys.executable, "-m", "gisagent"]
+IPC_RMID = 0
 
 
 def gisagent(*arguments, env=None, timeout=180, **options):
@@ -69,6 +71,16 @@ class SimulatedNode:
             env={**os.environ, **(env or {})},
             **{"cwd": self.folder, "text": True, **options},
         )
+
+    def remove_reservations(self):
+        """The kernel would keep this node's semaphores until a reboot."""
+        from gisagent.jobs.launch.reservations import Reservations
+
+        libc, reservations = ctypes.CDLL(None), Reservations(self.settings)
+        gpus = (gpu.uuid for card in self.cards for gpu in (card, *card.slices))
+        for name in ("lock", *gpus):
+            if (found := libc.semget(reservations.key(name), 0, 0)) >= 0:
+                libc.semctl(found, 0, IPC_RMID)
 
 
 def check_golden(path, text):

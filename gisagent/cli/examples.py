@@ -3,6 +3,7 @@
 EXAMPLES = {
     "gisagent": (
         ("Which GPU is which?", "gisagent list"),
+        ("Run a program on a free GPU", "gisagent exec --free 1 -- python train.py"),
         ("Who is using the GPUs now?", "gisagent top"),
         ("What did my job do, and why was it slow?", "gisagent job run -- python train.py"),
         ("Are the GPUs healthy?", "gisagent health"),
@@ -16,6 +17,14 @@ EXAMPLES = {
         ("Which nvidia-smi GPU is cuda:0?", "gisagent resolve --cuda 0 --to nvidia-smi"),
         ("Get UUIDs for CUDA_VISIBLE_DEVICES", "gisagent resolve --nvidia-smi 0,2 --to uuid"),
     ),
+    "gisagent exec": (
+        ("Run on nvidia-smi's GPU 2", "gisagent exec --nvidia-smi 2 -- python train.py"),
+        ("Run on any two free GPUs", "gisagent exec --free 2 -- python train.py"),
+        (
+            "Wait for a free GPU with enough memory",
+            "gisagent exec --free 1 --min-free-memory 20G --wait -- python train.py",
+        ),
+    ),
     "gisagent top": (
         ("Watch the GPUs until you press q", "gisagent top"),
         ("Print one frame", "gisagent top --once"),
@@ -26,6 +35,7 @@ EXAMPLES = {
     ),
     "gisagent job run": (
         ("Record a training run", "gisagent job run --output runs -- python train.py"),
+        ("Run it on a free GPU, and record it", "gisagent job run --free 1 -- python train.py"),
         ("Label one run of a sweep", "gisagent job run --label lr=0.1 -- python train.py"),
     ),
     "gisagent job start": (

@@ -11,7 +11,7 @@ from gisagent import __version__
 _OWN = "Options"
 # By the parameters' names. The first group that matches takes the option.
 _GROUPS = {
-    "Selecting GPUs": "select_* use_dcgm_group",
+    "Selecting GPUs": "select_* use_dcgm_group pin free min_free_memory wait",
     "Jobs and processes": (
         "process_metrics max_process_series job_retention max_job_records job_series_expiry "
         "kubernetes kubelet_socket publish_group"

@@ -9,6 +9,7 @@ from gisagent.health.evidence import Expectations
 from gisagent.health.memory_file import MemoryFile
 from gisagent.health.report import HealthReport, report_of
 from gisagent.health.watched_node import WatchedNode
+from gisagent.mapping.select import has_no_driver, no_driver_advice
 from gisagent.model.gpu_map import GpuMap
 from gisagent.model.sighting import SourceStatus
 from gisagent.model.snapshot import Snapshot
@@ -107,4 +108,6 @@ def _read(
     nvml = snapshot.map.sources["nvml"]
     cause = "every GPU is hidden from this process" if nvml.state == "up" else nvml.reason
     reason = report.reason or (None if shown else cause)
+    if has_no_driver(snapshot.map):
+        reason = " ".join(f"no GPU was found. {no_driver_advice(snapshot.map)}".split()).rstrip(".")
     return replace(report, gpus=tuple(shown), reason=reason)

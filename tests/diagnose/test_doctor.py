@@ -47,6 +47,14 @@ def test_each_broken_part_is_named(node, fault, name, state, words):
     assert words in check["found"]
 
 
+def test_on_a_login_node_the_first_advice_is_a_job_and_none_is_to_install(node):
+    node.simulation.inject("no_driver")
+    first, *later = (check["next_step"] or "" for check in checks(node).values())
+    assert first.startswith("run it in a job") and "install" not in " ".join(later)
+    said = node.run("health").stdout
+    assert 0 < said.index("run this in a job") < said.index("If this machine has a GPU")
+
+
 def test_a_broken_driver_is_not_mended_by_asking_for_a_gpu(simulate):
     node = simulate({"cards": [{"model": "h200"}], "faults": [{"kind": "version_mismatch"}]})
     assert "nvml first" in checks(node)["gpus"]["mend"]
