@@ -52,6 +52,9 @@ def through_the_models(dashboard):
     register_default_plugins()
     model = Dashboard.from_json(copy.deepcopy(dashboard))
     check_choices(model)
+    # The SDK adds a placement to whatever has none.
+    for control in (*model.links, *(model.annotations.list_val or ())):
+        control.placement = None
     return json.loads(json.dumps(model, cls=JSONEncoder))
 
 
@@ -109,6 +112,12 @@ def test_it_imports_with_any_prometheus_and_without_the_rules(dashboard):
     queries = " ".join(everywhere(dashboard, "expr"))
     assert set(re.findall(r"[\w:]*gisagent_[\w:]+", queries)) <= METRICS.keys()
     assert not re.search(r"\bjob\s*=", queries)
+
+
+@each_dashboard
+def test_no_link_or_switch_is_hidden_in_a_menu(dashboard):
+    assert dashboard["links"]
+    assert "inControlsMenu" not in json.dumps(dashboard)
 
 
 @each_dashboard

@@ -72,7 +72,14 @@ def page(
             dashboard.with_row(row)
         for panel in () if title in folded else panels:
             dashboard.with_panel(panel)
-    return _numbered(dashboard.build())
+    return _numbered(_with_controls_shown(dashboard.build()))
+
+
+def _with_controls_shown(dashboard: model.Dashboard) -> model.Dashboard:
+    """The SDK puts each link and annotation switch in a menu, and has no option not to."""
+    for control in (*(dashboard.links or ()), *(dashboard.annotations.list_val or ())):
+        control.placement = None  # type: ignore[assignment]
+    return dashboard
 
 
 def _numbered(dashboard: model.Dashboard) -> model.Dashboard:
