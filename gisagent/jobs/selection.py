@@ -1,5 +1,6 @@
 """Which GPUs and processes of this node are a job's."""
 
+import contextlib
 import os
 from collections.abc import Callable
 
@@ -14,7 +15,7 @@ from gisagent.owners.devices import slurm_allocation
 from gisagent.owners.process import Process, read_environment
 from gisagent.records.totals.claims import descends_from
 from gisagent.sources.machine import Machine
-from gisagent.util.errors import UnavailableError
+from gisagent.util.errors import UnavailableError, UsageError
 
 
 def choose(node: Node, selector: Selector) -> tuple[Gpu, ...]:
@@ -33,12 +34,17 @@ def job_gpus(node: Node, plan: Plan) -> tuple[Gpu, ...]:
     gpu_map = node.map()
     cuda = gpu_map.sources.get("cuda")
     indices = job_gpu_indices(os.environ)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     # A hook is outside the job, and without CUDA only Slurm knows which cards are the job's.
     if in_slurm_hook() or (indices and (cuda is None or cuda.state != "up")):
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         gpus = slurm_allocation(gpu_map, visible, indices or (), node.settings.slurm_numbering)
     else:
         gpus = usable(gpu_map)
+        # CUDA gives one process a slice and nothing else, but the job's others can use the rest.
+        if indices and any(gpu.parent_uuid for gpu in gpus):
+            with contextlib.suppress(UsageError):
+                given = slurm_allocation(gpu_map, visible, indices, node.settings.slurm_numbering)
+                gpus = tuple(dict.fromkeys((*gpus, *given)))
     if not gpus:
         down = (s.reason for s in (gpu_map.sources.get("nvml"), cuda) if s and s.state != "up")
         said = f"no GPU to record: {next(down, 'CUDA gives this job none')}."

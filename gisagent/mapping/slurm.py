@@ -1,6 +1,6 @@
 """Slurm's GPU index: a position in Slurm's own list, in PCI order or device minor order."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gisagent.model.gpu_map import Gpu, GpuMap
@@ -35,6 +35,50 @@ def with_slurm_indices(
 def slurm_cards(gpu_map: GpuMap, indices: Iterable[int], numbering: str | None) -> tuple[Gpu, ...]:
     """The cards with these Slurm indices. Raises UsageError if an index is unknown or ambiguous."""
     return tuple(_card(gpu_map, index, numbering) for index in indices)
+
+
+def cards_beside_slices(
+    gpu_map: GpuMap, indices: Sequence[int], slices: Mapping[Gpu, int | None]
+) -> tuple[Gpu, ...]:
+    """The whole cards with these Slurm indices, in a job that also has these MIG slices.
+
+    Each slice comes with its own index, if known. Raises UsageError if the cards are in doubt.
+    """
+    accessible = [card for card in gpu_map if card.state != "hidden"]
+    whole = [card for card in accessible if not card.mig_enabled]
+    sees_only_the_job = {part.uuid for card in accessible for part in card.mig} == {
+        part.uuid for part in slices
+    }
+    if len(whole) == len(indices) and (len(accessible) == len(gpu_map) or sees_only_the_job):
+        return tuple(whole)
+    candidates = {
+        tuple(order[index] for index in indices)
+        for order in _orders_with_slices(gpu_map)
+        if all(order.get(index) in whole for index in indices)
+        and all(
+            index is None or (index in order and order[index].parent_uuid == part.parent_uuid)
+            for part, index in slices.items()
+        )
+    }
+    if len(candidates) != 1:
+        raise UsageError(
+            f"Slurm index {','.join(map(str, indices))} is ambiguous: under MIG, Slurm counts "
+            "slices. Use --uuid."
+        )
+    return candidates.pop()
+
+
+def _orders_with_slices(gpu_map: GpuMap) -> list[Order]:
+    """The lists that ``AutoDetect=nvml`` can make, without which Slurm knows no slice's UUID."""
+    if any(card.state != "ok" for card in gpu_map) or not _minors_known(list(gpu_map)):
+        return []
+    # Up to Slurm 22.05, slices stand in their card's place in PCI order.
+    in_place = [gpu for card in gpu_map for gpu in (card.mig if card.mig_enabled else (card,))]
+    # From 23.02, they follow the whole cards, in the order of their device files.
+    by_minor = sorted(gpu_map, key=lambda card: card.index.minor or 0)
+    slices_last = [card for card in gpu_map if not card.mig_enabled]
+    slices_last += [part for card in by_minor for part in card.mig]
+    return [dict(enumerate(in_place)), dict(enumerate(slices_last))]
 
 
 def _card(gpu_map: GpuMap, index: int, numbering: str | None) -> Gpu:

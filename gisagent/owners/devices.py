@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from gisagent.mapping.slurm import slurm_cards
+from gisagent.mapping.slurm import cards_beside_slices, slurm_cards
 from gisagent.model.gpu_map import Gpu, GpuMap
 from gisagent.util.errors import UsageError
 from gisagent.util.text import quoted
@@ -48,11 +48,21 @@ def slurm_allocation(
         # outside the job.
         numbers = indices or [int(word) for word in words if _NUMBER.fullmatch(word)]
         return slurm_cards(gpu_map, tuple(numbers), numbering) if numbers else ()
-    found = []
-    # Slurm names a slice by UUID and a whole card by number, so one job may have both.
-    for word in words:
-        if gpu := device_by_uuid(gpu_map, word):
-            found.append(gpu)
-        elif word in named:
+    # Slurm lists the same devices in both variables, in the same order.
+    paired = dict(zip(words, indices, strict=True)) if len(words) == len(indices) else {}
+    found: dict[Gpu, int | None] = {}
+    for word in named:
+        if (gpu := device_by_uuid(gpu_map, word)) is None:
             raise UsageError(f"this node has no GPU {quoted(word)}. Check Slurm's gres.conf.")
-    return tuple(found)
+        found[gpu] = paired.get(word)
+    # Slurm names a slice by UUID and a whole card by number, so one job may have both.
+    numbered = [word for word in words if _NUMBER.fullmatch(word)]
+    if not numbered:
+        return tuple(found)
+    if (indices and not paired) or not all(gpu.parent_uuid for gpu in found):
+        raise UsageError(
+            f"CUDA_VISIBLE_DEVICES={quoted(visible)} is not as Slurm set it, so its numbers are "
+            "ambiguous. Use --uuid."
+        )
+    numbers = [paired.get(word, int(word)) for word in numbered]
+    return (*found, *cards_beside_slices(gpu_map, numbers, found))

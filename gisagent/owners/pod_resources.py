@@ -15,6 +15,8 @@ CALL_SECONDS = 10
 _LIST = "/v1.PodResourcesLister/List"
 _FIXED_WIDTHS = {1: 8, 5: 4}
 _UUID = re.compile(r"(?:GPU|MIG)-[0-9a-f]{8}-", re.IGNORECASE)
+# NVIDIA's network devices are under nvidia.com too, and are also numbered from 0.
+_GPU_RESOURCE = re.compile(r"nvidia\.com/(?:gpu(?:\.shared)?|mig-.+)")
 
 
 @dataclass(frozen=True)
@@ -78,9 +80,9 @@ def parse_grants(reply: bytes) -> tuple[Grant, ...]:
 
 def _device_ids(container: bytes) -> Iterator[str]:
     for devices in _parts(container, 2):
-        ours = _text(devices, 1).startswith("nvidia.com/")
+        ours = _GPU_RESOURCE.fullmatch(_text(devices, 1))
         for device_id in (part.decode(errors="replace") for part in _parts(devices, 2)):
-            # A site may rename the resource, but another vendor's device "0" is not our GPU 0.
+            # A site may rename the resource, but then only a UUID shows that it is a GPU.
             if ours or _UUID.match(device_id):
                 yield device_id
     # A DRA claim's device name needs the API server; some of its CDI names hold the UUID.
