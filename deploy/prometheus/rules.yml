@@ -63,6 +63,18 @@ groups:
             ) >= instance:gisagent_gpus:sum
           )
           or instance:gisagent_gpus:sum
+      # A target that is no longer discovered has no `up`, so this carries itself forward for a week.
+      # The label `node` is for joins with kube-state-metrics.
+      - record: instance:gisagent_last_seen:timestamp_seconds
+        expr: |
+          label_replace(
+            max without (version, python_version) (timestamp(gisagent_build_info)),
+            "node", "$1", "instance", "(.*)"
+          )
+          or on (instance) (
+            instance:gisagent_last_seen:timestamp_seconds
+              or on (instance) last_over_time(instance:gisagent_last_seen:timestamp_seconds[1h:5m])
+          ) > time() - 7 * 86400
 
       # A card that was lost before the daemon saw it has no UUID, and is only counted.
       - alert: GisagentGpuLost
@@ -353,6 +365,37 @@ groups:
           runbook: docs/alerts.md#gisagentdaemondown
           runbook_url: docs/alerts.md#gisagentdaemondown
 
+      # In this order:
+      # 1. Kubernetes still has the node. Or it never had it, and then nothing tells whether the
+      #    node was removed on purpose, so the alert ends after two hours.
+      # 2. Not a new node that has an old one's name.
+      # 3. Not yet a node that is in maintenance, as during an upgrade by the GPU Operator.
+      - alert: GisagentDaemonVanished
+        expr: |
+          (
+            instance:gisagent_last_seen:timestamp_seconds
+              and on (node) last_over_time(kube_node_info[5m])
+            or instance:gisagent_last_seen:timestamp_seconds > time() - 2 * 3600
+              unless on (node) last_over_time(kube_node_info[3h:5m])
+          )
+          unless on (job, instance) up
+          unless instance:gisagent_last_seen:timestamp_seconds
+            < on (node) group_left () max by (node) (kube_node_created)
+          unless (
+            time() - instance:gisagent_last_seen:timestamp_seconds < 7200
+              and on (node) (
+                kube_node_spec_unschedulable == 1
+                  or kube_node_labels{label_nvidia_com_gpu_deploy_operator_validator=~".*paused.*"}
+                  or kube_node_labels{label_nvidia_com_gpu_deploy_device_plugin=~".*paused.*"}
+              )
+          )
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The daemon on {{ $labels.instance }} is no longer among Prometheus' targets."
+          runbook: docs/alerts.md#gisagentdaemonvanished
+          runbook_url: docs/alerts.md#gisagentdaemonvanished
+
       - alert: GisagentSourceDown
         expr: |
           gisagent_source_up == 0 and gisagent_source_expected == 1
@@ -446,3 +489,30 @@ groups:
             stress run.
           runbook: docs/alerts.md#gisagentstressinconclusive
           runbook_url: docs/alerts.md#gisagentstressinconclusive
+
+      # Not if each failed check has an alert already. `units` and `memory` raise stress_failed.
+      # `health` and `node` have none if only the diagnosis was told what to expect.
+      - alert: GisagentDiagFailed
+        expr: |
+          (
+            gisagent_diag_result{result="fail"} == 1
+              unless on (instance, uuid) uuid_reason:gisagent_gpu_problem:primary{severity="failure"}
+              unless on (instance, uuid) (
+                gisagent_diag_check{result="fail"}
+                  unless on (instance, uuid) (
+                    gisagent_diag_check{result="fail", check!~"health|node|units|memory"}
+                      or gisagent_diag_check{result="fail", check=~"health|node"}
+                        unless on (instance) uuid_reason:gisagent_gpu_problem:primary
+                  )
+              )
+          )
+          or on (job, instance, uuid)
+            alertname:gisagent_alerts:unanswered{alertname="GisagentDiagFailed"}
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ range printf "topk(1, gisagent_gpu_info{uuid=%q})" $labels.uuid | query }}GPU
+            {{ with .Labels.nvidia_smi_index }}{{ . }} {{ end }}at {{ .Labels.bus_id }}{{ else }}
+            {{- $labels.uuid }}{{ end }} on {{ $labels.instance }} failed its last diagnosis.
+          runbook: docs/alerts.md#gisagentdiagfailed
+          runbook_url: docs/alerts.md#gisagentdiagfailed

@@ -758,6 +758,51 @@ tests:
               runbook_url: docs/alerts.md#gisagentstressinconclusive
       - {alertname: GisagentStressInconclusive, eval_time: 7m, exp_alerts: []}
 
+  - name: a failed diagnosis stands until one passes
+    interval: 1m
+    input_series:
+      - series: 'gisagent_diag_result{instance="n1", uuid="GPU-a", result="fail"}'
+        values: 1x4 0x4
+      - series: 'gisagent_diag_check{instance="n1", uuid="GPU-a", check="memory_speed", result="fail"}'
+        values: 1x4 stale
+    alert_rule_test:
+      - alertname: GisagentDiagFailed
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: n1, uuid: GPU-a, result: fail}
+            exp_annotations:
+              summary: "GPU-a on n1 failed its last diagnosis."
+              runbook: docs/alerts.md#gisagentdiagfailed
+              runbook_url: docs/alerts.md#gisagentdiagfailed
+      - {alertname: GisagentDiagFailed, eval_time: 7m, exp_alerts: []}
+
+  - name: a daemon that leaves its node fires until it is back; a node that is deleted does not
+    interval: 1m
+    input_series:
+      - {series: 'gisagent_build_info{job="gpu", instance="n1", version="1"}', values: 1x5 stale _x29 1x5}
+      - {series: 'up{job="gpu", instance="n1"}', values: 1x5 stale _x29 1x5}
+      - {series: 'kube_node_info{node="n1"}', values: 1x41}
+      - {series: 'gisagent_build_info{job="gpu", instance="n2", version="1"}', values: 1x5 stale}
+      - {series: 'up{job="gpu", instance="n2"}', values: 1x5 stale}
+      - {series: 'kube_node_info{node="n2"}', values: 1x8 stale}
+    alert_rule_test:
+      - {alertname: GisagentDaemonVanished, eval_time: 20m, exp_alerts: []}
+      - alertname: GisagentDaemonVanished
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gpu, instance: n1, node: n1}
+            exp_annotations:
+              summary: "The daemon on n1 is no longer among Prometheus' targets."
+              runbook: docs/alerts.md#gisagentdaemonvanished
+              runbook_url: docs/alerts.md#gisagentdaemonvanished
+      - {alertname: GisagentDaemonVanished, eval_time: 36m, exp_alerts: []}
+    promql_expr_test:
+      - expr: max by (instance) (instance:gisagent_last_seen:timestamp_seconds)
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{instance="n1"}', value: 2400}
+          - {labels: '{instance="n2"}', value: 300}
+
   - name: the recorded series add up by node and by job
     interval: 1m
     input_series:

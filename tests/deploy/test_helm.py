@@ -25,13 +25,15 @@ EVERYTHING = (
     "podLabels.team=7,podAnnotations.scrape=true,imagePullSecrets[0].name=pull,"
     "extraVolumes[0].name=more,extraVolumes[0].configMap.name=more,"
     "extraVolumeMounts[0].name=more,extraVolumeMounts[0].mountPath=/more,"
-    "stress.resources.limits.memory=64Gi,stress.extraArgs={--fp16},serviceMonitor.labels.release=x"
+    "stress.resources.limits.memory=64Gi,stress.extraArgs={--fp16},serviceMonitor.labels.release=x,"
+    "gpuOperator.nri=true,gpuOperator.registerAsClient=true,updateStrategy.type=OnDelete"
 )
 VARIANTS = {
     "default": "",
     "everything": EVERYTHING,
-    "privileged": "privileged=true,hostState.enabled=true",
-    "bare": "runtimeClassName=,nodeSelector=null,tolerations=null,resources=null,image.tag=7",
+    "privileged": "privileged=true,hostState.enabled=true,gpuOperator.waitForDriver=true",
+    "bare": "runtimeClassName=,nodeSelector=null,tolerations=null,resources=null,image.tag=7,"
+    "tolerateAllTaints=false,gpuOperator.leaveWhilePaused=false",
 }
 
 
@@ -39,14 +41,21 @@ def template(values, *flags, chart=CHART, release="gisagent"):
     return run("helm", "template", release, chart, "--set", values, *flags)
 
 
-def objects(values="", **options):
-    done = template(values, **options)
+class StrictLoader(yaml.SafeLoader):
+    def construct_mapping(self, node, deep=False):
+        keys = [key.value for key, _ in node.value]
+        assert len(keys) == len(set(keys)), f"a key is rendered twice: {keys}"
+        return super().construct_mapping(node, deep)
+
+
+def objects(values="", *flags, **options):
+    done = template(values, *flags, **options)
     assert done.returncode == 0, done.said
-    return [item for item in yaml.safe_load_all(done.stdout) if item]
+    return [item for item in yaml.load_all(done.stdout, StrictLoader) if item]
 
 
-def rendered(values=""):
-    return {item["kind"]: item for item in objects(values)}
+def rendered(values="", *flags):
+    return {item["kind"]: item for item in objects(values, *flags)}
 
 
 def pod(workload):
@@ -76,7 +85,7 @@ def test_helm_and_the_kubernetes_schemas_accept_the_chart(values, tmp_path):
     for workload in (item for item in items if item["kind"] in ("DaemonSet", "Job")):
         spec, _ = pod(workload)
         containers = (*spec["containers"], *spec.get("initContainers", ()))
-        mounts = {mount["name"] for one in containers for mount in one["volumeMounts"]}
+        mounts = {mount["name"] for one in containers for mount in one.get("volumeMounts", ())}
         assert mounts == {volume["name"] for volume in spec["volumes"]}
 
 
@@ -134,6 +143,65 @@ def test_by_default_the_pod_has_no_privilege_and_takes_no_gpu():
     }
     assert "nvidia.com/gpu" not in container["resources"]["limits"]
     assert container["image"] == f"gisagent:{__version__}"
+
+
+def test_the_first_releases_values_give_what_todays_defaults_do(tmp_path):
+    released = ROOT / "tests/data/helm-values-0.1.0.yaml"
+    # With --reuse-values, they take the place of the chart's own.
+    chart = shutil.copytree(CHART, tmp_path / "gisagent")
+    shutil.copy(released, chart / "values.yaml")
+    values = f"{STRESS},serviceMonitor.enabled=true,prometheusRule.enabled=true"
+    ways = (objects(values), objects(values, "-f", released), objects(values, chart=chart))
+    today, given, reused = ([item["spec"] for item in items] for items in ways)
+    assert given == reused == today
+
+
+@pytest.mark.parametrize(
+    ("values", "suffix"),
+    [
+        ("stress.extraArgs={--engine=builtin,--memory,8G}", ""),
+        ("stress.diagLevel=2", ""),
+        ("stress.diagLevel=3", "-torch"),
+        ("stress.extraArgs={--fp16}", "-torch"),
+        ("stress.extraArgs={--json,--dtype=bf16}", "-torch"),
+        ("stress.extraArgs={--size,8192}", "-torch"),
+        ("stress.extraArgs={--engine,torch}", "-torch"),
+        (f"stress.extraArgs={{--fp16}},stress.image=gisagent:{__version__}-own", "-own"),
+    ],
+)
+def test_the_stress_job_takes_the_daemons_image_unless_it_uses_torch(values, suffix):
+    _, job = pod(rendered(f"{STRESS},{values}")["Job"])
+    assert job["image"] == f"gisagent:{__version__}{suffix}"
+
+
+def test_a_sites_keys_join_the_service_monitors_endpoint():
+    (ours,) = rendered(MONITORING)["ServiceMonitor"]["spec"]["endpoints"]
+    step = {"targetLabel": "cluster", "replacement": "a"}
+    theirs = {"relabelings": [step], "interval": "1m", "honorLabels": False, "scheme": "https"}
+    found = rendered(MONITORING, "--set-json", f"serviceMonitor.endpoint={json.dumps(theirs)}")
+    (joined,) = found["ServiceMonitor"]["spec"]["endpoints"]
+    assert joined == {**ours, **theirs, "relabelings": [*ours["relabelings"], step]}
+
+
+def test_host_state_keeps_a_cards_history_for_the_next_pod(short_tmp, monkeypatch):
+    monkeypatch.delenv("GISAGENT_NODE_NAME")
+    spec, daemon = pod(rendered("hostState.enabled=true")["DaemonSet"])
+    dockerfile = (DEPLOY / "container/Dockerfile").read_text()
+    (folder,) = set(re.findall(r"GISAGENT_STATE_DIR=(\S+)", dockerfile))
+    (name,) = (mount["name"] for mount in daemon["volumeMounts"] if mount["mountPath"] == folder)
+    assert "hostPath" in next(volume for volume in spec["volumes"] if volume["name"] == name)
+    env = {**variables(daemon), "GISAGENT_SOCKET": str(short_tmp / "control.sock")}
+    with serving(short_tmp, daemon["args"], variables(daemon)):
+        done = gisagent(
+            "diag", "--level=1", "--simulate", "--state-dir", short_tmp / "job", env=env
+        )
+        assert done.returncode == 0, done.stderr
+    with serving(short_tmp, daemon["args"], variables(daemon)):
+        done = gisagent("history", "--json", "--simulate", env=env)
+    cards = json.loads(done.stdout)["gpus"]
+    assert [[e["code"] for e in card["events"] if e["kind"] == "diag"] for card in cards] == [
+        ["pass"]
+    ] * 3
 
 
 def test_pod_attribution_mounts_what_the_daemon_reads():

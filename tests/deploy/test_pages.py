@@ -128,6 +128,7 @@ FAULTS = {
     "GisagentGpuMissing": {series("gisagent_gpus_expected"): 8},
     "GisagentGpuLost": {series("gisagent_gpus", state="lost"): 1},
     "GisagentStressFailed": {series("gisagent_stress_result", uuid="GPU-a", result="fail"): 1},
+    "GisagentDiagFailed": {series("gisagent_diag_result", uuid="GPU-a", result="fail"): 1},
 }
 
 
@@ -164,6 +165,86 @@ def test_a_verdict_pages_only_if_no_problem_does_so_for_it(promtool, reason):
     }
     expected = {} if problem_of([reason]) else {"{}": 1}
     promtool(inputs, promql_expr_test=[counts(f"count({FIRING})", 5, expected)])
+
+
+@pytest.mark.parametrize(
+    ("checks", "known", "alerts"),
+    [
+        pytest.param("memory_speed", None, True, id="only slow"),
+        pytest.param("memory_speed", problem("xid"), False, id="after a failure"),
+        pytest.param("memory_speed health", problem("ecc_storm", "warning"), True, id="both"),
+        pytest.param("health", problem("ecc_storm", "warning"), False, id="a warning"),
+        pytest.param("node", problem("gone", uuid=""), False, id="the node's problem"),
+        pytest.param("node", None, True, id="its own expectation"),
+        pytest.param("units memory", None, False, id="cleared"),
+    ],
+)
+def test_a_diagnosis_alerts_only_if_no_problem_does_so_for_it(promtool, checks, known, alerts):
+    failed = {"uuid": "GPU-a", "result": "fail"}
+    names = [series("gisagent_diag_check", check=check, **failed) for check in checks.split()]
+    names += [series("gisagent_diag_result", **failed), *([known] if known else [])]
+    firing = 'count(ALERTS{alertname="GisagentDiagFailed"})'
+    expected = counts(firing, 5, {"{}": 1} if alerts else {})
+    promtool(dict.fromkeys(names, "1x5"), promql_expr_test=[expected])
+
+
+IN_CLUSTER = {'kube_node_info{node="n1"}': "1x200"}
+CORDONED = 'kube_node_spec_unschedulable{node="n1"}'
+PAUSED = 'kube_node_labels{node="n1", label_nvidia_com_gpu_deploy_%s="paused-for-%s"}'
+# What else Prometheus has; and the first and last minute of the alert, if the daemon left after 5.
+VANISHINGS = {
+    "the node stays": (IN_CLUSTER, (21, 200)),
+    "unknown to kube-state-metrics": ({}, (21, 124)),
+    "the node is deleted": ({'kube_node_info{node="n1"}': "1x10 stale"}, None),
+    "a new node has its name": (
+        {**IN_CLUSTER, 'kube_node_created{node="n1"}': "0x8 stale _x2 720x188"},
+        None,
+    ),
+    "kube-state-metrics restarts": ({'kube_node_info{node="n1"}': "1x50 stale _ 1x147"}, (21, 200)),
+    "an upgrade that ends": (
+        {**IN_CLUSTER, CORDONED: "1x60 0x139", series("up"): "1x5 stale _x63 1x130"},
+        None,
+    ),
+    "an upgrade that is stuck": ({**IN_CLUSTER, CORDONED: "1x200"}, (140, 200)),
+    "not back after an upgrade": ({**IN_CLUSTER, CORDONED: "1x60 0x139"}, (76, 200)),
+    "paused for the driver": (
+        {**IN_CLUSTER, PAUSED % ("operator_validator", "driver-upgrade"): "1x200"},
+        (140, 200),
+    ),
+    "paused for MIG": (
+        {**IN_CLUSTER, PAUSED % ("device_plugin", "mig-change"): "1x200"},
+        (140, 200),
+    ),
+    "down, which has its own alert": ({**IN_CLUSTER, series("up"): "1x5 0x194"}, None),
+    "the scrape job is renamed": (
+        {**IN_CLUSTER, series("gisagent_build_info", job="new"): "_x6 1x194"}
+        | {series("up", job="new"): "_x6 1x194"},
+        None,
+    ),
+    "another exporter has its name": ({**IN_CLUSTER, series("up", job="os"): "1x200"}, (21, 200)),
+}
+
+
+def test_a_daemon_that_vanishes_alerts_once_unless_that_was_meant(promtool):
+    """Each case is a node of one fleet, and has the case's name."""
+    leaving = {
+        series("gisagent_build_info", version="1"): "1x2 stale",
+        series("gisagent_build_info", version="2"): "_x3 1x2 stale",
+        series("up"): "1x5 stale",
+    }
+    inputs = {
+        name.replace('"n1"', f'"{case}"'): values
+        for case, (others, _) in VANISHINGS.items()
+        for name, values in (leaving | others).items()
+    }
+    spans = {f'{{instance="{case}"}}': span for case, (_, span) in VANISHINGS.items() if span}
+    firing = 'ALERTS{alertname="GisagentDaemonVanished", alertstate="firing"}'
+    lengths = {node: last - first + 1 for node, (first, last) in spans.items()}
+    checks = [counts(f"sum by (instance) (count_over_time({firing}[4h]))", 200, lengths)]
+    for minute in {minute for span in spans.values() for minute in span}:
+        now = {node: 1 for node, (first, last) in spans.items() if first <= minute <= last}
+        checks.append(counts(f"count by (instance) ({firing})", minute, now))
+    promtool(inputs, promql_expr_test=checks)
 
 
 @pytest.mark.parametrize(("index", "card"), [("3", "3 at 0000:17:00.0"), ("", "at 0000:17:00.0")])

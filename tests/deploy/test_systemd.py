@@ -46,6 +46,10 @@ def test_systemd_accepts_the_unit_and_not_a_misspelt_one(unit, flags, tmp_path):
     assert verify(copy, *flags).returncode != 0
 
 
+def test_the_daemon_opens_no_card_before_mig_is_set_up_at_boot():
+    assert "nvidia-gpu-reset.target" in " ".join(directives(SYSTEM)["After"]).split()
+
+
 @pytest.mark.rig
 def test_systemd_accepts_the_drop_in_and_not_a_misspelt_one(tmp_path):
     copy = installed(SYSTEM, tmp_path)

@@ -13,16 +13,35 @@ runtimeClassName: nvidia
 # Where the daemon runs. NVIDIA's GPU Operator sets this label; null runs it on every node.
 nodeSelector:
   nvidia.com/gpu.present: "true"
+affinity: {}
+# The daemon stays on a node that is tainted for a fault, which is when you need it most.
+tolerateAllTaints: true
+# For the stress Job; and for the daemon, if tolerateAllTaints is false.
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-affinity: {}
+# Of the daemon. Without one, a full node may have no room for it, or evict it.
 priorityClassName: ""
+# Of the DaemonSet. If empty: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 10%}}.
+updateStrategy: {}
 podAnnotations: {}
 podLabels: {}
 resources:
   requests: {cpu: 20m, memory: 96Mi}
   # CUDA's library, loaded for a moment to learn its order, needs far more than the daemon.
   limits: {memory: 1Gi}
+
+gpuOperator:
+  # Leave a node while the Operator upgrades its driver or changes its MIG slices. The daemon keeps
+  # the driver open, so it would block both. This does nothing where there is no Operator.
+  leaveWhilePaused: true
+  # Have the Operator wait until the daemon has left. It needs Operator 26.7 or later: the daemon
+  # then runs only on nodes with the label nvidia.com/gpu.deploy.client=true.
+  registerAsClient: false
+  # Start the daemon only once the runtime gives its pod the driver.
+  waitForDriver: false
+  # Set this if the Operator has cdi.nriPluginEnabled. It replaces runtimeClassName, and turns on
+  # waitForDriver. NVIDIA's plugin must allow this namespace: see docs/deploy.md.
+  nri: false
 
 port: 9490
 # More flags for `gisagent serve`, such as [--interval=5s, --dcgm-exporter-metrics].
@@ -46,8 +65,9 @@ podAttribution:
   kubeletFolder: /var/lib/kubelet/pod-resources
   podLogsFolder: /var/log/pods
 
-# Keep the control socket, verdicts and job records in a folder of the node, where they outlive the
-# pod and the stress Job can reach them. An init container, as root, gives it to the daemon's user.
+# Keep the cards' history and open problems, verdicts and job records in a folder of the node, where
+# they outlive the pod. The stress Job reaches the daemon's socket there. An init container, as
+# root, gives the folder to the daemon's user.
 hostState:
   enabled: false
   folder: /var/lib/gisagent-pod
@@ -59,7 +79,8 @@ serviceMonitor:
   enabled: false
   labels: {}
   interval: 15s
-  # More keys for its endpoint, such as scheme, tlsConfig and basicAuth.
+  # More keys for its endpoint, such as scheme, tlsConfig and basicAuth. Your relabelings run
+  # after the chart's. Any other key replaces the chart's.
   endpoint: {}
 
 prometheusRule:
@@ -67,6 +88,10 @@ prometheusRule:
   # Where you keep gisagent's docs/ folder, for the alerts' runbook_url.
   docsUrl: docs
   labels: {}
+  # Changes to single alerts: see docs/alerts.md. For example:
+  #   GisagentMappingChanged: {enabled: false}
+  #   GisagentIdleAllocation: {threshold: 0.1, for: 4h, severity: warning}
+  alerts: {}
 
 # ConfigMaps for Grafana's dashboard sidecar.
 dashboards:
@@ -86,8 +111,8 @@ stress:
   # Of run-stress, or of the load at level 4.
   duration: 5m
   extraArgs: []
-  # If empty: the daemon's repository, and its tag with -torch. The daemon's own image works too,
-  # without torch's matrix products.
+  # If empty: the daemon's image. Its tag gets -torch if the run uses torch: from diagLevel 3, or
+  # with --dtype, --fp16, --size, --python or --engine torch in extraArgs.
   image: ""
   resources: {}
   ttlSecondsAfterFinished: 86400

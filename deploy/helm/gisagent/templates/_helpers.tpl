@@ -30,8 +30,8 @@ app.kubernetes.io/component: daemon
 automountServiceAccountToken: false
 # A Service's variables would start with GISAGENT_, as our settings do.
 enableServiceLinks: false
-{{- with .Values.runtimeClassName }}
-runtimeClassName: {{ . | quote }}
+{{- if and .Values.runtimeClassName (not (.Values.gpuOperator).nri) }}
+runtimeClassName: {{ .Values.runtimeClassName | quote }}
 {{- end }}
 {{- with .Values.imagePullSecrets }}
 imagePullSecrets: {{- toYaml . | nindent 2 }}
@@ -46,6 +46,18 @@ runAsNonRoot: {{ ne . 0 }}
 allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true
 seccompProfile: {type: RuntimeDefault}
+{{- end -}}
+
+{{/* Takes the root context and a uid. */}}
+{{- define "gisagent.daemonSecurity" -}}
+{{- if (first .).Values.privileged -}}
+privileged: true
+runAsUser: 0
+readOnlyRootFilesystem: true
+{{- else -}}
+{{ include "gisagent.unprivileged" (last .) }}
+capabilities: {drop: [ALL]}
+{{- end -}}
 {{- end -}}
 
 {{- define "gisagent.nodeName" -}}

@@ -1,6 +1,17 @@
 {{- $pods := .Values.podAttribution }}
 {{- /* Only root may enter the kubelet's folder. */}}
 {{- $uid := ternary 0 65532 (or $pods.enabled .Values.privileged) }}
+{{- $operator := .Values.gpuOperator | default dict }}
+{{- $waits := or $operator.waitForDriver $operator.nri }}
+{{- $annotations := dict }}
+{{- if $operator.nri }}
+{{- range list "wait-for-driver" "gisagent" }}
+{{- $_ := set $annotations (printf "nvidia.cdi.k8s.io/container.%s" .) "management.nvidia.com/gpu=all" }}
+{{- end }}
+{{- end }}
+{{- range $key, $value := .Values.podAnnotations }}
+{{- $_ := set $annotations $key $value }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -10,13 +21,11 @@ metadata:
 spec:
   selector:
     matchLabels: {{- include "gisagent.selector" . | nindent 6 }}
-  updateStrategy:
-    type: RollingUpdate
-    rollingUpdate: {maxUnavailable: 10%}
+  updateStrategy: {{- include "gisagent.updateStrategy" . | nindent 4 }}
   template:
     metadata:
       labels: {{- include "gisagent.labels" (list . .Values.podLabels) | nindent 8 }}
-      {{- with .Values.podAnnotations }}
+      {{- with $annotations }}
       annotations:
         {{- range $key, $value := . }}
         {{ $key | quote }}: {{ $value | quote }}
@@ -27,13 +36,46 @@ spec:
       {{- if $pods.enabled }}
       hostPID: true
       {{- end }}
-      {{- range $key := list "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
-      {{- with get $.Values $key }}
-      {{ $key }}: {{- toYaml . | nindent 8 }}
+      {{- with include "gisagent.nodeSelector" . | fromJson }}
+      nodeSelector: {{- toYaml . | nindent 8 }}
       {{- end }}
+      {{- with include "gisagent.affinity" (list . .Values.affinity) | fromYaml }}
+      affinity: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- if ne (toString .Values.tolerateAllTaints) "false" }}
+      tolerations:
+        - {operator: Exists}
+      {{- else if .Values.tolerations }}
+      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      {{- end }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ . | quote }}
+      {{- end }}
+      {{- if or $waits .Values.hostState.enabled }}
+      initContainers:
+      {{- end }}
+      {{- if $waits }}
+        # A container gets the driver when it is made, or never. So this one fails and is made again.
+        - name: wait-for-driver
+          image: {{ include "gisagent.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command:
+            - python3
+            - -c
+            - |
+              import ctypes, sys
+              try:
+                  ctypes.CDLL("libnvidia-ml.so.1")
+              except OSError as error:
+                  sys.exit(f"no NVIDIA driver yet: {error}. If this lasts, check the GPU Operator's pods.")
+          env:
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+          {{- with .Values.resources }}
+          resources: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          securityContext: {{- include "gisagent.daemonSecurity" (list . $uid) | nindent 12 }}
       {{- end }}
       {{- if .Values.hostState.enabled }}
-      initContainers:
         - name: own-state
           image: {{ include "gisagent.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
@@ -96,15 +138,7 @@ spec:
           {{- with .Values.resources }}
           resources: {{- toYaml . | nindent 12 }}
           {{- end }}
-          securityContext:
-            {{- if .Values.privileged }}
-            privileged: true
-            runAsUser: 0
-            readOnlyRootFilesystem: true
-            {{- else }}
-            {{- include "gisagent.unprivileged" $uid | nindent 12 }}
-            capabilities: {drop: [ALL]}
-            {{- end }}
+          securityContext: {{- include "gisagent.daemonSecurity" (list . $uid) | nindent 12 }}
           volumeMounts:
             - {name: state, mountPath: /var/lib/gisagent}
             - {name: tmp, mountPath: /tmp}

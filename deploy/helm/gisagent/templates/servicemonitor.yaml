@@ -1,3 +1,17 @@
+{{- define "gisagent.endpoint" -}}
+port: metrics
+interval: {{ .Values.serviceMonitor.interval | quote }}
+honorLabels: true
+relabelings:
+  # A node keeps its series when its pod is replaced.
+  - action: replace
+    sourceLabels: [__meta_kubernetes_pod_node_name]
+    targetLabel: instance
+  # These three name whoever holds a GPU, and never the daemon's own pod.
+  - action: labeldrop
+    regex: namespace|pod|container
+{{- end -}}
+
 {{- if .Values.serviceMonitor.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
@@ -8,19 +22,12 @@ metadata:
 spec:
   selector:
     matchLabels: {{- include "gisagent.selector" . | nindent 6 }}
-  endpoints:
-    - port: metrics
-      interval: {{ .Values.serviceMonitor.interval | quote }}
-      honorLabels: true
-      relabelings:
-        # A node keeps its series when its pod is replaced.
-        - action: replace
-          sourceLabels: [__meta_kubernetes_pod_node_name]
-          targetLabel: instance
-        # These three name whoever holds a GPU, and never the daemon's own pod.
-        - action: labeldrop
-          regex: namespace|pod|container
-      {{- with .Values.serviceMonitor.endpoint }}
-      {{- toYaml . | nindent 6 }}
-      {{- end }}
+  {{- $endpoint := include "gisagent.endpoint" . | fromYaml }}
+  {{- range $key, $value := .Values.serviceMonitor.endpoint }}
+  {{- if eq $key "relabelings" }}
+  {{- $value = concat $endpoint.relabelings ($value | default list) }}
+  {{- end }}
+  {{- $_ := set $endpoint $key $value }}
+  {{- end }}
+  endpoints: {{- list $endpoint | toYaml | nindent 4 }}
 {{- end }}

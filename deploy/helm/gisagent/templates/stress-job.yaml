@@ -1,4 +1,7 @@
 {{- $stress := .Values.stress }}
+{{- $options := $stress.extraArgs | default list | toStrings | join " " | lower }}
+{{- $torch := or (ge (int $stress.diagLevel) 3) (regexMatch `(^| )--(dtype|fp16|size|python|engine[= ]+torch)([= ]|$)` $options) }}
+{{- $image := $stress.image | default (print (include "gisagent.image" .) (ternary "-torch" "" $torch)) }}
 {{- range $node := $stress.nodes | toStrings | uniq }}
 {{- if $.Release.IsUpgrade }}
 {{- fail "stress.nodes would stress those nodes at every upgrade. Unset it, and render the Jobs with helm template." }}
@@ -29,12 +32,9 @@ spec:
       {{- include "gisagent.pod" $ | nindent 6 }}
       restartPolicy: Never
       # Through the scheduler, not by nodeName, so that it waits for other pods' GPUs.
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchFields:
-                  - {key: metadata.name, operator: In, values: [{{ $node | quote }}]}
+      {{- $named := dict "matchFields" (list (dict "key" "metadata.name" "operator" "In" "values" (list $node))) }}
+      {{- $required := dict "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" (list $named)) }}
+      affinity: {{- include "gisagent.affinity" (list $ (dict "nodeAffinity" $required)) | nindent 8 }}
       tolerations:
         # A suspect node is usually cordoned.
         - {key: node.kubernetes.io/unschedulable, operator: Exists, effect: NoSchedule}
@@ -43,7 +43,7 @@ spec:
         {{- end }}
       containers:
         - name: stress
-          image: {{ $stress.image | default (printf "%s-torch" (include "gisagent.image" $)) | quote }}
+          image: {{ $image | quote }}
           imagePullPolicy: {{ $.Values.image.pullPolicy }}
           args:
             {{- if $stress.diagLevel }}
