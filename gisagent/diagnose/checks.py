@@ -167,7 +167,7 @@ CHECKS = (
     *_speeds(2, hot=False),
     Check("peers", 2, "Copies to and from each other card: right, and as fast as their links",
           link_checks.peers, ("peer_copy",)),
-    Check("fellows", 2, "Its speeds, against cards of its model at the same power limit",
+    Check("same_model", 2, "Its speeds, against cards of its model at the same power limit",
           speed_checks.fellows, ("slow",)),
     Check("history", 2, "Its speeds, against its first diagnosis at the same power limit",
           speed_checks.history),

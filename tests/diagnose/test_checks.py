@@ -192,7 +192,7 @@ def test_fellows_pass_only_among_the_cards_that_the_verdict_compared():
     facts = node_of(3, lambda *_: 396e9)[0]
     beside_a_job = [*facts.cards[:2], replace(facts.cards[2], verdict=SHARED)]
     cases = ({}, {"cards": beside_a_job}, {"cut_short": {"2"}}, {"cut_short": {"0"}})
-    found = [check(replace(facts, **case), "fellows").result for case in cases]
+    found = [check(replace(facts, **case), "same_model").result for case in cases]
     assert found == ["pass", "skipped", "skipped", "skipped"]
 
 

@@ -213,7 +213,7 @@ def test_a_load_that_is_interrupted_passes_none_of_its_checks(simulate, serve):
         status, report = run.finish()
     (reason,) = report["verdict"]["reasons"]
     assert (status, reason["code"], reason["next_step"]) == (3, "interrupted", "Run it again.")
-    assert {"units", "memory", "load", "fellows"} <= having(report["gpus"][0], "skipped")
+    assert {"units", "memory", "load", "same_model"} <= having(report["gpus"][0], "skipped")
 
 
 def test_the_daemon_exports_it_drains_the_card_and_remembers_its_speed(simulate, serve):
