@@ -103,8 +103,8 @@ class Settings:
     dcgm_exporter_metrics: bool = _switch("Also serve dcgm-exporter's metrics.")
     collectors: Path | None = _path("dcgm-exporter's CSV of fields to serve.", "CSV")
     hostname_label: str = _row(
-        "hostname", parse.exactly("hostname", "Hostname"),
-        "Spelling of dcgm-exporter's host label.", "hostname|Hostname")
+        "hostname", parse.exactly("hostname", "Hostname", "both"),
+        "Spelling of dcgm-exporter's host label.", "hostname|Hostname|both")
     no_hostname: bool = _switch("Leave out dcgm-exporter's host label.")
     use_old_namespace: bool = _switch("Use dcgm-exporter's old label names.")
     hpc_job_mapping_dir: Path | None = _path("dcgm-exporter's job-mapping folder.", "DIR")

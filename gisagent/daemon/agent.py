@@ -38,6 +38,8 @@ class Agent:
         self._node, self._log = node, log
         self._publishers = published.find_group(settings.publish_group)
         self.dcgm_exporter = dcgm_exporter
+        if dcgm_exporter:
+            dcgm_exporter.read_from(node.dcgm)
         self.published = published.Published(settings.state_folder / "published.json", log)
         self.history = HistoryWriter(settings, log)
         self.health = DaemonHealth(node, self.history, log)

@@ -24,6 +24,7 @@ from gisagent.daemon.systemd import Systemd
 from gisagent.health.watched_node import WatchedNode
 from gisagent.node.control import listening_path
 from gisagent.settings import Settings
+from gisagent.sources.fields import FIELDS
 from gisagent.util import installation
 from gisagent.util.errors import UnavailableError
 from gisagent.util.text import printable
@@ -50,7 +51,9 @@ def serve(settings: Settings, log: Log) -> None:
     elif settings.hpc_job_mapping_dir or settings.no_hostname or settings.use_old_namespace:
         log("warning", "dcgm-exporter's flags have no effect without --dcgm-exporter-metrics.")
     with ExitStack() as stack:
-        node = stack.enter_context(WatchedNode(settings, embed_dcgm=settings.dcgm_group))
+        fields = drop_in.fields if drop_in else FIELDS
+        node = WatchedNode(settings, fields=fields, embed_dcgm=settings.dcgm_group)
+        stack.enter_context(node)
         # The sockets come first: a second daemon must fail before it touches the first's files.
         listener = stack.enter_context(address.listen(*where))
         control = _control_socket(settings, stack, log)

@@ -41,6 +41,14 @@ class NvmlCall:
 
 
 @dataclass(frozen=True)
+class NvmlText:
+    """A string from the library's ``nvml<function>``. ``arguments`` follow a device's handle."""
+
+    function: str
+    arguments: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class NvmlValue:
     """One of the values that ``nvmlDeviceGetFieldValues`` reads in a single call."""
 
@@ -66,7 +74,7 @@ class Field:
     kind: Kind
     help: str
     dcgm: Dcgm | None
-    nvml: NvmlCall | NvmlValue | NvmlGpm | None
+    nvml: NvmlCall | NvmlValue | NvmlGpm | NvmlText | None
     valid: tuple[float, float] = (0, 2**63)
     # Seconds between reads, for what is costly or seldom changes; 0 is every snapshot.
     cadence: float = 0
@@ -88,6 +96,8 @@ class Field:
     costly: bool = False
     # NVML's value is the better one, so DCGM's serves only where NVML gives none.
     prefers_nvml: bool = False
+    # Read only for a counters file that names it, and kept apart from what jobs and rules see.
+    optional: bool = False
 
     @cached_property
     def totalling(self) -> Totalling:

@@ -37,6 +37,8 @@ class Sample:
     processes: tuple[GpuProcess, ...] | None = None
     # The readings that the driver answers with an error, and not with "not supported".
     failed: frozenset[str] = frozenset()
+    # The readings whose rows are optional. They are in none of the above.
+    optional: Mapping[str, float | str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ class Reading:
     processes: tuple[GpuProcess, ...] | None
     # As in `Sample`, of the readings that were asked for in this round.
     failed: frozenset[str] = frozenset()
+    texts: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,12 @@ class DcgmClient:
         """A card's live values in DCGM's units, without blanks. The caller sets the deadline."""
         return self.submit(uuid, "read", uuid, tuple(field_ids))
 
+    def read_instances(
+        self, uuid: str, field_ids: Sequence[int]
+    ) -> Future[dict[int, dict[int, float]]]:
+        """As `read`, for the profiling fields of each of the card's MIG GPU instances."""
+        return self.submit(uuid, "read_instances", uuid, tuple(field_ids))
+
     def submit(self, lane: str, method: str, *arguments: object) -> Future[Any]:
         """Start a call of `DcgmService`."""
         if (child := self._child) is None:

@@ -118,7 +118,7 @@ class Node:
 
         For those in ``detail``, peaks are watched between rounds, and per-process utilisation,
         energy and activity are read in each. ``everything`` ignores the fields' cadences.
-        The fields marked costly are read only with ``costly``, and only when they are due.
+        Costly and optional fields are read only with ``costly``, and only when they are due.
         """
         self.map()
         deadline = time.monotonic() + (ROUND_SECONDS if wait is None else wait)

@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
 
-from gisagent.model.field import Fields, NvmlGpm, scaled
+from gisagent.model.field import Fields, NvmlGpm, NvmlText, scaled
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.sighting import GpuState
 from gisagent.model.snapshot import CardReply, Reading, Sample
@@ -31,13 +30,15 @@ _SIGN_OF_LIFE = "temperature_celsius"
 class _Card:
     """The sampler's state for one card, kept between rounds."""
 
-    # By cadence, and whether its readings are costly.
+    # By cadence, and whether its readings are costly or optional.
     due: dict[tuple[float, bool], float] = field(default_factory=dict)
     rounds: int = 0
     detail: bool = False
     asked_at: float = 0
     nvml: Future[CardReply] | None = None
     dcgm: Future[dict[int, float]] | None = None
+    # By the ID of a MIG GPU instance. The child answers it before `dcgm`.
+    instances: Future[dict[int, dict[int, float]]] | None = None
     samples: dict[str, Sample] = field(default_factory=dict)
     # Limits that a reading has passed. They are read again at once: one may have been raised.
     doubted: set[str] = field(default_factory=set)
@@ -55,13 +56,20 @@ class Sampler:
     def __init__(self, fields: Fields, dcgm: DcgmClient, xids: XidCounts, profiling: bool) -> None:
         self._fields, self._dcgm, self._xids = fields, dcgm, xids
         self._gpm = [name for name, row in fields.items() if isinstance(row.nvml, NvmlGpm)]
+        self._optional = {name for name, row in fields.items() if row.optional}
+        self._texts = {name for name, row in fields.items() if isinstance(row.nvml, NvmlText)}
         self._groups: dict[tuple[float, bool], list[str]] = {}
         for name, row in sorted(fields.items(), key=lambda item: item[1].cadence):
-            self._groups.setdefault((row.cadence, row.costly), []).append(name)
+            self._groups.setdefault((row.cadence, row.costly or row.optional), []).append(name)
         self._dcgm_rows = {
             name: row.dcgm
             for name, row in fields.items()
-            if row.dcgm and (profiling or not row.dcgm.profiling)
+            if row.dcgm and (profiling or not row.dcgm.profiling) and name not in self._texts
+        }
+        self._instance_rows = {
+            name
+            for name, row in self._dcgm_rows.items()
+            if row.profiling and fields[name].per_slice
         }
         self._limits = {name: row.limited_by for name, row in fields.items() if row.limited_by}
         self._cards: dict[str, _Card] = {}
@@ -103,7 +111,8 @@ class Sampler:
         for uuid, (names, dcgm) in asked.items():
             # Where DCGM is the only source, it gets all the time there is.
             patience = dcgm_deadline if cards[uuid].index.nvml is not None else deadline
-            self._merge(cards[uuid], names, self._dcgm_values(names, dcgm, patience), result)
+            values = self._dcgm_values(cards[uuid], names, dcgm, patience)
+            self._merge(cards[uuid], names, values, result)
         return result
 
     def _ask(
@@ -128,6 +137,8 @@ class Sampler:
         if gpu.state == "lost" or not self._dcgm.connected or (card.dcgm and not card.dcgm.done()):
             return names, None
         ids = [self._dcgm_rows[name].id for name in names if name in self._dcgm_rows]
+        own = [self._dcgm_rows[name].id for name in self._instance_rows.intersection(names)]
+        card.instances = self._dcgm.read_instances(uuid, own) if own and gpu.mig else None
         card.dcgm = self._dcgm.read(uuid, ids)
         return names, card.dcgm
 
@@ -144,19 +155,29 @@ class Sampler:
         return reply
 
     def _dcgm_values(
-        self, names: list[str], future: Future[Any] | None, deadline: float
-    ) -> dict[str, float]:
+        self, gpu: Gpu, names: list[str], future: Future[dict[int, float]] | None, deadline: float
+    ) -> dict[str, dict[str, float]]:
+        """By the UUID of the card, or of one of its slices."""
         if future is None:
             return {}
         if not finishes(future, deadline) or future.exception():
             self.errors["dcgm", "failure" if future.done() else "timeout"] += 1
             return {}
-        raw = future.result()
+        values = {str(gpu.uuid): self._in_our_units(names, future.result())}
+        instances = self._cards[str(gpu.uuid)].instances
+        if instances and instances.done() and not instances.exception():
+            for part in gpu.mig:
+                if part.gpu_instance_id is not None:
+                    raw = instances.result().get(part.gpu_instance_id, {})
+                    values[str(part.uuid)] = self._in_our_units(names, raw)
+        return values
+
+    def _in_our_units(self, names: list[str], raw: Mapping[int, float]) -> dict[str, float]:
         rows = ((name, self._dcgm_rows.get(name)) for name in names)
         return {name: scaled(raw[row.id], row.scale) for name, row in rows if row and row.id in raw}
 
     def _merge(
-        self, gpu: Gpu, names: list[str], dcgm: dict[str, float], result: SampledRound
+        self, gpu: Gpu, names: list[str], dcgm: dict[str, dict[str, float]], result: SampledRound
     ) -> None:
         uuid = str(gpu.uuid)
         card = self._cards[uuid]
@@ -175,7 +196,7 @@ class Sampler:
         samples = {}
         if not hung and not lost:
             for key, reading in {uuid: Reading({}, {}, None), **readings}.items():
-                found = (("nvml", reading.values), ("dcgm", dcgm if key == uuid else {}))
+                found = (("nvml", reading.values), ("dcgm", dcgm.get(key, {})))
                 if sample := self._sample(card, key, names, reading, found):
                     samples[key] = sample
         card.samples = samples
@@ -220,6 +241,20 @@ class Sampler:
             return None
         # A reading that DCGM gave in NVML's place has not failed.
         failed = (reading.failed | (old.failed.difference(names) if old else set())) - fresh
+        optional = dict(old.optional) if old else {}
+        # A text is a label: a read that fails must not start new series.
+        for name in self._optional.intersection(names) - self._texts:
+            optional.pop(name, None)
+            if name in values:
+                optional[name] = values.pop(name)
+                del sources[name]
         return Sample(
-            card.asked_at, values, sources, frozenset(fresh), extremes, reading.processes, failed
+            card.asked_at,
+            values,
+            sources,
+            frozenset(fresh - self._optional),
+            extremes,
+            reading.processes,
+            failed - self._optional,
+            {**optional, **reading.texts},
         )

@@ -18,7 +18,7 @@ from gisagent.simulator.spec import (
     NodeSpec,
     Slice,
 )
-from gisagent.sources.fields import FIELDS
+from gisagent.sources.optional_fields import ALL_FIELDS
 from gisagent.util import parsers
 from gisagent.util.durations import parse_duration
 from gisagent.util.errors import UsageError
@@ -118,9 +118,14 @@ def _node(document: object, name: str, seed: str) -> NodeSpec:
             raise UsageError(f"two cards have the same {key}. Give each its own.")
     dcgm = None
     if not _unset(node.get("dcgm")):
-        row = _table(node["dcgm"], "dcgm", ("version", "host_engine"))
+        row = _table(node["dcgm"], "dcgm", ("version", "host_engine", "nvswitches", "cpus"))
         version = _get(row, "version", _version, "4.6.0")
-        dcgm = DcgmSpec(version, _get(row, "host_engine", parsers.boolean, True))
+        dcgm = DcgmSpec(
+            version,
+            _get(row, "host_engine", parsers.boolean, True),
+            int(_get(row, "nvswitches", parsers.number(0, 12), 0.0)),
+            int(_get(row, "cpus", parsers.number(0, 8), 0.0)),
+        )
     visible = None
     if not _unset(node.get("visible")):
         minors = _list(node["visible"], "visible", MAX_CARDS)
@@ -220,7 +225,7 @@ def _catalogue() -> Any:
 
 
 def _readings(item: object) -> dict[str, float | None]:
-    row = _table({} if _unset(item) else item, "readings", FIELDS)
+    row = _table({} if _unset(item) else item, "readings", ALL_FIELDS)
     number = parsers.number(-273, 2**63)
     return {name: _get(row, name, number, None) for name in row}
 

@@ -124,6 +124,28 @@ class SimulatedNvml:
     def _CudaComputeCapability(self, handle: Any, major: Any, minor: Any) -> None:
         major.value, minor.value = divmod(self._reading(handle, "compute_capability", 10), 10)
 
+    def _PowerManagementLimitConstraints(self, handle: Any, least: Any, most: Any) -> None:
+        least.value = self._reading(handle, "min_power_limit_watts", 1e3)
+        most.value = self._reading(handle, "max_power_limit_watts", 1e3)
+
+    def _EccMode(self, handle: Any, current: Any, pending: Any) -> None:
+        current.value = self._reading(handle, "ecc_mode")
+        pending.value = self._reading(handle, "pending_ecc_mode")
+
+    def _ComputeMode(self, handle: Any, out: Any) -> None:
+        out.value = (0, 2, 3)[min(2, self._reading(handle, "compute_mode"))]
+
+    def _InforomVersion(self, handle: Any, part: Any, out: Any, size: Any) -> None:
+        self._inforom(handle, ("oem", "ecc", "power")[part.value], out)
+
+    def _InforomImageVersion(self, handle: Any, out: Any, size: Any) -> None:
+        self._inforom(handle, "image", out)
+
+    def _inforom(self, handle: Any, part: str, out: Any) -> None:
+        if part not in (versions := self._device(handle)[0].inforom):
+            raise _NvmlError(UNSUPPORTED)
+        out.value = versions[part].encode()
+
     def _DeviceValidateInforom(self, handle: Any) -> None:
         if self._reading(handle, "inforom_corrupt"):
             raise _NvmlError(CORRUPTED_INFOROM)
@@ -145,6 +167,16 @@ class SimulatedNvml:
 
     def _SystemGetDriverVersion(self, out: Any, size: Any) -> None:
         out.value = self._simulation.spec.driver_version.encode()
+
+    def _SystemGetNVMLVersion(self, out: Any, size: Any) -> None:
+        spec = self._simulation.spec
+        out.value = f"{spec.cuda_version // 1_000}.{spec.driver_version}".encode()
+
+    def _SystemGetCudaDriverVersion(self, out: Any) -> None:
+        out.value = self._simulation.spec.cuda_version
+
+    def _SystemGetConfComputeState(self, out: Any) -> None:
+        out.ccFeature = 0
 
     def _Count(self, out: Any) -> None:
         out.value = len(self._cards)

@@ -22,11 +22,15 @@ SCALARS: dict[str, tuple[str | dict[int, str], float]] = {
         1,
     ),
     "FanSpeed": ("fan_speed_ratio", 100),
-    "ClockInfo": ({1: "sm_clock_hertz", 2: "memory_clock_hertz"}, 1e-6),
-    "MaxClockInfo": ({1: "max_sm_clock_hertz", 2: "max_memory_clock_hertz"}, 1e-6),
+    "ClockInfo": ({1: "sm_clock_hertz", 2: "memory_clock_hertz", 3: "video_clock_hertz"}, 1e-6),
+    "MaxClockInfo": (
+        {1: "max_sm_clock_hertz", 2: "max_memory_clock_hertz", 3: "max_video_clock_hertz"},
+        1e-6,
+    ),
     "MemoryBusWidth": ("memory_bus_width_bytes", 8),
     "NumGpuCores": ("cuda_cores", 1),
     "PersistenceMode": ("persistence_mode", 1),
+    "VirtualizationMode": ("virtualization_mode", 1),
     "CurrentClocksThrottleReasons": ("clock_event_reasons", 1),
     "PerformanceState": ("performance_state", 1),
     "EncoderUtilization": ("encoder_utilization_ratio", 100),
@@ -45,6 +49,7 @@ IDENTITY = {
     "BoardPartNumber": "part_number",
     "VbiosVersion": "vbios",
     "ModuleId": "module_id",
+    "Brand": "brand",
 }
 
 FIELD_VALUES: dict[int, tuple[str, float]] = {
@@ -69,9 +74,10 @@ FIELD_VALUES: dict[int, tuple[str, float]] = {
     143: ("uncorrectable_remapped_rows", 1),
     144: ("row_remap_pending", 1),
     145: ("row_remap_failed", 1),
+    186: ("instant_power_watts", 1e3),
     230: ("recovery_action", 1),
 }
-NARROW_FIELD_VALUES = (29, 30, 31, 82, 90, 230)
+NARROW_FIELD_VALUES = (29, 30, 31, 82, 90, 186, 230)
 # Field values whose scope is one link.
 LINK_ERROR_FIELDS = {
     206: "malformed_packet_nvlink_errors",
@@ -101,6 +107,10 @@ STRUCTS: dict[str, tuple[int | None, dict[str, tuple[int, str]]]] = {
         0x2000024,
         {"fabric_status": (20, "I"), "fabric_state": (28, "B"), "fabric_health_mask": (32, "I")},
     ),
+    "BAR1MemoryInfo": (
+        None,
+        {"bar1_total_bytes": (0, "Q"), "bar1_free_bytes": (8, "Q"), "bar1_used_bytes": (16, "Q")},
+    ),
     "RowRemapperHistogram": (
         None,
         {
@@ -116,14 +126,19 @@ GPM_METRICS: dict[int, tuple[str, float]] = {
     1: ("graphics_activity_ratio", 100),
     2: ("sm_activity_ratio", 100),
     3: ("sm_occupancy_ratio", 100),
+    4: ("integer_activity_ratio", 100),
     5: ("tensor_activity_ratio", 100),
     6: ("tensor_fp64_activity_ratio", 100),
+    7: ("tensor_hmma_activity_ratio", 100),
+    9: ("tensor_imma_activity_ratio", 100),
     10: ("dram_activity_ratio", 100),
     11: ("fp64_activity_ratio", 100),
     12: ("fp32_activity_ratio", 100),
     13: ("fp16_activity_ratio", 100),
     20: ("pcie_tx_bytes_per_second", 2**-20),
     21: ("pcie_rx_bytes_per_second", 2**-20),
+    60: ("nvlink_rx_bytes_per_second", 2**-20),
+    61: ("nvlink_tx_bytes_per_second", 2**-20),
 }
 
 _FIRST_DRIVER = {
@@ -135,6 +150,7 @@ _FIRST_DRIVER = {
     "NumGpuCores": 510,
     "Gpm": 520,
     "ModuleId": 525,
+    "ConfCompute": 535,
     "GpuFabricInfo": 525,
     "GpuFabricInfoV": 550,
     "SramEccErrorStatus": 550,

@@ -20,6 +20,10 @@ _ACTIVITY = {
     "fp64_activity_ratio": 0.0,
     "fp32_activity_ratio": 0.02,
     "fp16_activity_ratio": 0.0,
+    "tensor_imma_activity_ratio": 0.01,
+    "tensor_hmma_activity_ratio": 0.79,
+    "tensor_dfma_activity_ratio": 0.0,
+    "integer_activity_ratio": 0.05,
 }
 
 
@@ -52,6 +56,7 @@ def card_readings(card: Card, history: History, busy: float, allocated: int) -> 
     load_watts = max(0, 0.99 * idle.get("power_limit_watts", idle_watts + 100) - idle_watts)
     added = {
         "power_watts": load_watts * busy,
+        "instant_power_watts": load_watts * busy,
         "energy_joules": idle_watts * history.at + load_watts * history.busy_seconds,
         "temperature_celsius": round(_HEAT_CELSIUS * history.warmth),
         "memory_temperature_celsius": round(_HEAT_CELSIUS * history.warmth),
@@ -80,6 +85,8 @@ def card_readings(card: Card, history: History, busy: float, allocated: int) -> 
         for name in ("utilization", "memory_utilization", "encoder_utilization"):
             values.pop(f"{name}_ratio", None)
         values.pop("decoder_utilization_ratio", None)
+    if card.gpm and "nvlink_tx_bytes" in values:
+        values |= {f"nvlink_{way}_bytes_per_second": 2**30 * busy for way in ("tx", "rx")}
     return {**values, **activity(busy)} if card.gpm else values
 
 

@@ -12,7 +12,7 @@ from gisagent.settings import Settings
 from gisagent.simulator import physics
 from gisagent.simulator.spec import FAULT_FAMILIES, FAULT_KINDS, Card, Fault, Load, NodeSpec, Slice
 from gisagent.simulator.state import StateFile
-from gisagent.sources.fields import FIELDS
+from gisagent.sources.optional_fields import ALL_FIELDS
 from gisagent.util import parsers
 from gisagent.util.errors import UsageError
 from gisagent.util.files import nearest_existing
@@ -64,7 +64,7 @@ class Simulation:
         for fault in self.faults("counter_reset", card.uuid)[-1:]:
             past = physics.card_readings(card, state.history(card.uuid, fault.start), busy, 0)
             for name in values:
-                if FIELDS[name].kind == COUNTER and "lifetime" not in name:
+                if ALL_FIELDS[name].kind == COUNTER and "lifetime" not in name:
                     values[name] = max(0, values[name] - fault.details.get(name, past[name]))
         for fault in self.faults("count", card.uuid):
             name = fault.details["name"]
@@ -89,6 +89,10 @@ class Simulation:
             "memory_free_bytes": part.memory_bytes - used,
             **(physics.activity(busy) if card.gpm else {}),
         }
+
+    def profiled(self, card: Card, part: Slice) -> dict[str, float]:
+        """A slice's activity as DCGM measures it, which needs no GPM."""
+        return physics.activity(self._file.read().demand.get(part.uuid, (0, 0))[0])
 
     def processes(self, card: Card) -> list[Load]:
         return self._file.read().by_card.get(card.uuid, [])

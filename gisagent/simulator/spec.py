@@ -50,11 +50,24 @@ class Card:
     def nvml_uuid(self) -> str:
         return self.uuid.removeprefix("GPU-") if self.integrated else self.uuid
 
+    @property
+    def brand(self) -> int:
+        """An ``nvmlBrandType_t``."""
+        return 5 if "GeForce" in self.name else 2 if "Tesla" in self.name else 14
+
+    @property
+    def inforom(self) -> Mapping[str, str]:
+        """The versions of its InfoROM's image and objects, as on a real H100."""
+        return {"image": "G520.0200.00.05", "oem": "2.1", "ecc": "7.16"} if self.serial else {}
+
 
 @dataclass(frozen=True)
 class DcgmSpec:
     version: str
     host_engine: bool
+    nvswitches: int = 0
+    # Those that DCGM can read: NVIDIA's Grace.
+    cpus: int = 0
 
 
 @dataclass(frozen=True)
@@ -96,3 +109,10 @@ class NodeSpec:
     @property
     def driver_major(self) -> int:
         return int(self.driver_version.split(".")[0])
+
+    @property
+    def cuda_version(self) -> int:
+        """As NVML gives it. Only the major number follows the driver's."""
+        return (
+            13_000 if self.driver_major >= 580 else 12_000 if self.driver_major >= 525 else 11_000
+        )

@@ -41,7 +41,9 @@ def metrics_page():
         parts.append(_table(headings, rows))
     parts += [
         "## dcgm-exporter's fields\n",
-        "Served with [`--dcgm-exporter-metrics`](dcgm-exporter.md), in DCGM's own units.\n",
+        "Served with [`--dcgm-exporter-metrics`](dcgm-exporter.md), in DCGM's own units.\n"
+        "These need no DCGM. With it, a counters file can name\n"
+        "[any other field](dcgm-exporter.md#any-field).\n",
         _table(
             ["Field", "Type", "By default", "Same reading as", "Other names"],
             map(_exporter_row, counters.KNOWN.values()),
@@ -63,6 +65,7 @@ def _cadence(metric):
 
 def _exporter_row(counter):
     field = counters.READINGS.get(counter.name)
+    field = None if field and field.optional else field
     family = f'{{{field.family[1]}="{field.family[2]}"}}' if field and field.family else ""
     return [
         f"`{counter.name}`",

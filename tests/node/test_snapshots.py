@@ -9,6 +9,7 @@ from gisagent.health.xids import xid_problem
 from gisagent.node.node import Node
 from gisagent.simulator.dcgm.engine import HostEngine
 from gisagent.sources.fields import FIELDS
+from gisagent.sources.optional_fields import ALL_FIELDS
 from gisagent.util.threads import in_background
 from tests.support import eventually
 
@@ -41,12 +42,12 @@ def test_every_reading_arrives_in_its_own_unit_from_either_source(simulate, open
     simulated = simulate({"cards": [{"model": model}], "dcgm": {}})
     card = simulated.cards[0]
     # A value of its own for each counter, so that two rows that are mixed up cannot pass.
-    for number, name in enumerate(n for n in card.readings if FIELDS[n].kind == "counter"):
+    for number, name in enumerate(n for n in card.readings if ALL_FIELDS[n].kind == "counter"):
         simulated.simulation.inject("reading", name=name, value=(number + 1) * 1024)
     node = opened(simulated, dcgm)
     node.snapshot(costly=True, wait=30)
     time.sleep(0.11)
-    truth = simulated.simulation.readings(card)
+    truth = {n: v for n, v in simulated.simulation.readings(card).items() if n in FIELDS}
     sample = eventually(
         lambda: (
             (s := node.snapshot(everything=True, wait=30).samples[card.uuid]).sources["power_watts"]

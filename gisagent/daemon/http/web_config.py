@@ -97,8 +97,10 @@ def read_web_config(path: Path, log: Log) -> WebConfig:
     text = re.sub(r"(?m)(?:^|:)[ \xa0]+", lambda found: found[0].replace("\xa0", " "), text)
     document = parse_yaml(text, shown)
     try:
-        sections = ("tls_server_config", "http_server_config", "basic_auth_users")
+        sections = ("tls_server_config", "http_server_config", "basic_auth_users", "rate_limit")
         top = _table(document, "the file", sections)
+        if top.get("rate_limit"):
+            log("warning", f"{shown}: rate_limit is ignored. Use a proxy to limit requests.")
         tls = _table(top.get("tls_server_config"), "tls_server_config", _TLS_KEYS + _IGNORED)
         http = _table(top.get("http_server_config"), "http_server_config", ("http2", "headers"))
         if ignored := [key for key in _IGNORED if key in tls]:

@@ -10,16 +10,20 @@ from typing import Any
 
 from gisagent.simulator.dcgm.diag import diag_reply
 from gisagent.simulator.dcgm.engine import BUILT_IN_GROUPS, EmbeddedEngine, HostEngine, Tables
+from gisagent.simulator.dcgm.entities import Entities
+from gisagent.simulator.dcgm.fields import GPU, fields_module
 from gisagent.simulator.dcgm.statistics import Watch, usage
 from gisagent.simulator.dcgm.structs import DCGMError, Struct, structs_module
 from gisagent.simulator.dcgm.values import card_values, reply
 from gisagent.simulator.simulation import Simulation
+from gisagent.simulator.spec import Card
 from gisagent.sources.dcgm import errors
 from gisagent.sources.dcgm.install import DEFAULT_PORT, host_and_port
 from gisagent.util.errors import UnavailableError
 
 _CALL_TIMEOUT_SECONDS = 60
-_MAX_FIELD_GROUPS = 64
+_MAX_FIELD_GROUPS, _MAX_FIELDS, _MAX_ENTITIES = 64, 128, 64
+_PROFILING = range(1001, 1100)
 _POWER_CAP_BIT = 0x4
 _NVML_INDEX = 52
 _HEARTBEAT_FLAG, _NO_GROUP = 0x20, 0x7FFFFFFA
@@ -50,6 +54,8 @@ class _Handle:
     engine: EmbeddedEngine
     id: str = field(default_factory=lambda: os.urandom(8).hex())
     watches: dict[int, Watch] = field(default_factory=dict)
+    # The watched fields of what is no card, by its kind and ID.
+    other_watches: dict[tuple[int, int], set[int]] = field(default_factory=dict)
 
     def wait_for_engine(self) -> None:
         if not isinstance(self.engine, HostEngine):
@@ -67,6 +73,10 @@ class _Handle:
             _require(self.id in tables.connections, errors.DISCONNECTED)
             yield tables
 
+    def entities(self) -> Entities:
+        with self.tables():
+            return Entities(self.engine)
+
     def group(self, group: ctypes.c_void_p) -> dict[str, Any]:
         with self.tables() as tables:
             if (number := group.value or 0) < len(BUILT_IN_GROUPS):
@@ -80,6 +90,7 @@ class Agent:
 
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
+        self.dcgm_fields = fields_module()
         version = EmbeddedEngine(simulation).version
         if tuple(map(int, version.split("."))) >= (4, 4, 2):
             self.dcgmDiagSendHeartbeat = _Handle.wait_for_engine
@@ -121,20 +132,51 @@ class Agent:
     def dcgmEntitiesGetLatestValues(
         self, handle: _Handle, entities: Sequence[Struct], numbers: Sequence[int], live: int
     ) -> list[Struct]:
-        (gpu_id,) = (entity.entityId for entity in entities)
+        _require(
+            len(numbers) <= _MAX_FIELDS and len(entities) <= _MAX_ENTITIES, errors.BAD_PARAMETER
+        )
         with handle.tables():
-            card = handle.engine.cards().get(gpu_id)
-        if card is None:
-            return [reply(number, None, errors.BAD_PARAMETER) for number in numbers]
-        values = card_values(self._simulation, card)
-        values[_NVML_INDEX] = list(handle.engine.cards()).index(gpu_id)
-        watched = handle.watches[gpu_id].fields if gpu_id in handle.watches else ()
-        return [
-            reply(number, values.get(number))
-            if number in watched or (live and not 1_000 < number < 1_100)
-            else reply(number, None, errors.NOT_WATCHED)
-            for number in reversed(numbers)
-        ]
+            cards = handle.engine.cards()
+        replies = []
+        for entity in entities:
+            kind, number = entity.entityGroupId, entity.entityId
+            if kind != GPU:
+                values = Entities(handle.engine).values(kind, number)
+                watched = handle.other_watches.get((kind, number), set())
+            else:
+                values = card_values(self._simulation, cards[number]) if number in cards else None
+                watched = handle.watches[number].fields if number in handle.watches else set()
+                if values is not None:
+                    values[_NVML_INDEX] = list(cards).index(number)
+            for asked in reversed(numbers):
+                if values is None:
+                    answer = reply(asked, None, errors.BAD_PARAMETER)
+                elif asked in watched or (live and kind == GPU and asked not in _PROFILING):
+                    answer = reply(asked, values.get(asked))
+                else:
+                    answer = reply(asked, None, errors.NOT_WATCHED)
+                replies.append(Struct(**vars(answer), entityGroupId=kind, entityId=number))
+        return replies
+
+    def dcgmGetGpuInstanceHierarchy(self, handle: _Handle) -> Struct:
+        return handle.entities().hierarchy()
+
+    def dcgmGetCpuHierarchy(self, handle: _Handle) -> Struct:
+        return handle.entities().cpu_hierarchy()
+
+    def dcgmGetNvLinkLinkStatus(self, handle: _Handle) -> Struct:
+        return handle.entities().link_status()
+
+    def dcgmGetEntityGroupEntities(self, handle: _Handle, kind: int, flags: int) -> list[int]:
+        found = list(handle.entities().by_kind.get(kind, ()))
+        _require(found, errors.NO_MODULE)
+        return found
+
+    def dcgmProfGetSupportedMetricGroups(self, handle: _Handle, gpu_id: int) -> Struct:
+        _require(not self._simulation.faults("dcgm_no_profiling"), errors.NO_MODULE)
+        numbers = list(_profiling_fields(handle.engine.cards()[gpu_id]))
+        group = Struct(numFieldIds=len(numbers), fieldIds=numbers)
+        return Struct(numMetricGroups=1, metricGroups=[group])
 
     def dcgmGroupCreate(self, handle: _Handle, kind: int, name: str) -> ctypes.c_void_p:
         limit = 66 if handle.engine.version.startswith("3.") else 64
@@ -148,6 +190,15 @@ class Agent:
             gpus = _row(tables.groups, group.value, errors.NO_SUCH_GROUP)["gpus"]
             _require(gpu_id in handle.engine.cards() and gpu_id not in gpus, errors.BAD_PARAMETER)
             gpus.append(gpu_id)
+
+    def dcgmGroupAddEntity(
+        self, handle: _Handle, group: ctypes.c_void_p, kind: int, number: int
+    ) -> None:
+        _require(Entities(handle.engine).values(kind, number) is not None, errors.BAD_PARAMETER)
+        with handle.tables() as tables:
+            row = _row(tables.groups, group.value, errors.NO_SUCH_GROUP)
+            row.setdefault("others", []).append([kind, number])
+            _require(len(row["gpus"]) + len(row["others"]) <= _MAX_ENTITIES, errors.TABLE_FULL)
 
     def dcgmGroupDestroy(self, handle: _Handle, group: ctypes.c_void_p) -> None:
         with handle.tables() as tables:
@@ -168,6 +219,7 @@ class Agent:
 
     def dcgmFieldGroupCreate(self, handle: _Handle, numbers: Sequence[int], name: str) -> str:
         with handle.tables() as tables:
+            _require(len(numbers) <= _MAX_FIELDS, errors.BAD_PARAMETER)
             _require(name not in tables.field_groups, errors.DUPLICATE)
             _require(len(tables.field_groups) < _MAX_FIELD_GROUPS, errors.TABLE_FULL)
             tables.field_groups[name] = {"fields": list(numbers), "owner": handle.id}
@@ -184,8 +236,16 @@ class Agent:
             numbers = tables.field_groups[fields]["fields"]
             tables.field_groups[fields]["keep"] = keep
         profiles = not self._simulation.faults("dcgm_no_profiling")
-        _require(profiles or max(numbers) <= 1_000, errors.NO_MODULE)
-        for gpu_id in handle.group(group)["gpus"]:
+        profiling, members = set(numbers).intersection(_PROFILING), handle.group(group)
+        _require(profiles or not profiling, errors.NO_MODULE)
+        refused = (fault.details.get("field") for fault in self._simulation.faults("dcgm_no_watch"))
+        _require(set(numbers).isdisjoint(refused), errors.NOT_SUPPORTED)
+        for gpu_id in members["gpus"]:
+            offered = _profiling_fields(handle.engine.cards()[gpu_id])
+            _require(profiling.issubset(offered), errors.NOT_SUPPORTED)
+        for kind, number in members.get("others", ()):
+            handle.other_watches.setdefault((kind, number), set()).update(numbers)
+        for gpu_id in members["gpus"]:
             if gpu_id not in handle.watches:
                 card = handle.engine.cards()[gpu_id]
                 handle.watches[gpu_id] = Watch(self._simulation, card, microseconds / 1e6)
@@ -288,6 +348,10 @@ class Agent:
             str(gpu_id): len(self._simulation.faults("xid", cards[gpu_id].uuid))
             for gpu_id in handle.group(group)["gpus"]
         }
+
+
+def _profiling_fields(card: Card) -> range:
+    return _PROFILING if card.gpm else range(1001, 1013)
 
 
 def _connect(engine: EmbeddedEngine) -> _Handle:

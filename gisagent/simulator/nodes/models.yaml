@@ -9,6 +9,9 @@ common:
   clock_event_reasons: 1
   performance_state: 0
   persistence_mode: 1
+  compute_mode: 0
+  virtualization_mode: 0
+  video_clock_hertz: 765000000
   pcie_replays: 0
   pcie_link_width: 16
   pcie_link_max_width: 16
@@ -31,6 +34,14 @@ models:
     gpm: true
     readings:
       power_watts: 78.951
+      instant_power_watts: 83.147
+      min_power_limit_watts: 200
+      max_power_limit_watts: 700
+      bar1_total_bytes: 274877906944
+      bar1_used_bytes: 1703936
+      bar1_free_bytes: 274876203008
+      ecc_mode: 1
+      pending_ecc_mode: 1
       power_limit_watts: 700
       default_power_limit_watts: 700
       max_sm_clock_hertz: 1980000000
@@ -69,6 +80,15 @@ models:
     gpm: true
     readings:
       power_watts: 130.361
+      instant_power_watts: 73.49
+      min_power_limit_watts: 200
+      max_power_limit_watts: 700
+      max_video_clock_hertz: 1545000000
+      bar1_total_bytes: 137438953472
+      bar1_used_bytes: 1048576
+      bar1_free_bytes: 137437904896
+      ecc_mode: 1
+      pending_ecc_mode: 1
       power_limit_watts: 700
       default_power_limit_watts: 700
       max_sm_clock_hertz: 1980000000

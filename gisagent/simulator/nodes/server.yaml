@@ -1,7 +1,7 @@
 # Eight H200s, with the bus-to-minor layout of a real eight-GPU server.
 format_version: 1
 driver_version: "580.178.04"
-dcgm: {version: "4.6.0", host_engine: true}
+dcgm: {version: "4.6.0", host_engine: true, nvswitches: 4}
 readings:
   nvlink_links: 18
   nvlink_links_up: 18

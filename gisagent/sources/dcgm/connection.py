@@ -30,6 +30,9 @@ _AUTO_MODE = 1
 _CONNECT_MILLISECONDS = 3_000
 _STALE_SECONDS = 30
 
+# DCGM's number for a kind of entity, and its ID among those.
+EntityId = tuple[int, int]
+
 
 class Connection:
     """A DCGM handle. Its groups, watches and GPU IDs last until it closes. Its jobs outlive it."""
@@ -60,14 +63,32 @@ class Connection:
             raise
 
     @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall("[0-9]+", self.version)))
+
+    @property
+    def fields_module(self) -> Any:
+        """The bindings' module ``dcgm_fields``."""
+        return self._agent.dcgm_fields
+
+    @property
     def shortest_keep_wins(self) -> bool:
         """Whether a watch with a short keep age cuts the samples of every other watcher."""
-        return tuple(map(int, re.findall("[0-9]+", self.version))) < (4, 1, 1)
+        return self.release < (4, 1, 1)
 
     def call(self, function: str, *arguments: object) -> Any:
         """``dcgm<function>(handle, *arguments)``."""
         with self._translated():
             return getattr(self._agent, f"dcgm{function}")(self._handle, *arguments)
+
+    def call_if_supported(self, function: str, *arguments: object) -> Any:
+        """`call`, or None if this engine or this node has nothing of the kind."""
+        try:
+            return self.call(function, *arguments)
+        except DcgmError as error:
+            if error.refuses_request:
+                return None
+            raise
 
     def call_library(self, function: str, *arguments: object) -> None:
         """`call`, for a function of the library that the bindings do not wrap."""
@@ -92,7 +113,7 @@ class Connection:
         sightings = []
         # GetAllDevices would keep a detached card's old ID and bus ID.
         for gpu_id in self.call("GetAllSupportedDevices"):
-            replies = self._latest(gpu_id, (_NAME, _UUID, _BUS_ID), _LIVE)
+            replies = self._latest([(GPU_ENTITY, gpu_id)], (_NAME, _UUID, _BUS_ID), _LIVE)
             found = {reply.fieldId: _text(reply) for reply in replies}
             # DCGM's fake GPUs have no bus ID, and all share one UUID.
             if bus_id := BusId.parse(found.get(_BUS_ID) or ""):
@@ -102,24 +123,52 @@ class Connection:
         self.gpu_ids = {s.uuid: s.index for s in sightings if s.uuid and s.index is not None}
         return tuple(sightings)
 
-    def read(self, gpu_id: int, field_ids: Sequence[int], *, live: bool) -> dict[int, float]:
+    def read(
+        self, entity_id: int, field_ids: Sequence[int], *, live: bool, group: int = GPU_ENTITY
+    ) -> dict[int, float]:
         """Values from the driver (``live``) or from a watch, in DCGM's units, without blanks."""
         values = {}
         oldest = 0 if live else (time.time() - _STALE_SECONDS) * 1e6
-        for reply in self._latest(gpu_id, field_ids, _LIVE if live else 0):
-            kind = chr(reply.fieldType)
-            if kind in "di" and (live or reply.ts >= oldest):
-                value = blanks.number(reply.value.dbl if kind == "d" else reply.value.i64)
-                if value is not None and (value or reply.fieldId not in _ZERO_IS_BLANK):
-                    values[reply.fieldId] = value
+        for reply in self._latest([(group, entity_id)], field_ids, _LIVE if live else 0):
+            value = _number(reply) if live or reply.ts >= oldest else None
+            if value is not None and (value or reply.fieldId not in _ZERO_IS_BLANK):
+                values[reply.fieldId] = value
         return values
 
+    def read_watched(
+        self, entities: Sequence[EntityId], field_ids: Sequence[int]
+    ) -> Iterator[tuple[EntityId, int, float | str]]:
+        """Each entity's latest numbers and texts, however old: some change only with an event."""
+        for reply in self._latest(entities, field_ids, 0):
+            # The reply for a field of the whole node may name no entity.
+            entity = entities[0] if len(entities) == 1 else (reply.entityGroupId, reply.entityId)
+            value = _text(reply) or _number(reply)
+            if value is not None and entity in entities:
+                yield entity, reply.fieldId, value
+
+    def profilable(self, gpu_id: int, field_ids: Sequence[int]) -> list[int]:
+        """Those of the profiling fields that the card offers. Any other fails a whole watch."""
+        reply = self.call_if_supported("ProfGetSupportedMetricGroups", gpu_id)
+        if reply is None:
+            return list(field_ids)  # The watch will say why.
+        groups = reply.metricGroups[: reply.numMetricGroups]
+        offered = {number for group in groups for number in group.fieldIds[: group.numFieldIds]}
+        return [number for number in field_ids if number in offered]
+
     def create_group(self, name: str, gpu_ids: Iterable[int], undo: contextlib.ExitStack) -> Any:
+        return self.create_group_of(name, ((GPU_ENTITY, gpu_id) for gpu_id in gpu_ids), undo)
+
+    def create_group_of(
+        self, name: str, entities: Iterable[EntityId], undo: contextlib.ExitStack
+    ) -> Any:
         group = self._empty_group(name, undo)
         # Our group must not be the one that makes another user's `dcgmi group -l` overflow.
         self.require_listable_groups()
-        for gpu_id in gpu_ids:
-            self.call("GroupAddDevice", group, gpu_id)
+        for kind, entity_id in entities:
+            if kind == GPU_ENTITY:
+                self.call("GroupAddDevice", group, entity_id)
+            else:
+                self.call("GroupAddEntity", group, kind, entity_id)
         return group
 
     def require_listable_groups(self) -> None:
@@ -137,11 +186,22 @@ class Connection:
         self, group: Any, field_ids: Sequence[int], keep: float, undo: contextlib.ExitStack
     ) -> Callable[[], object]:
         """Sample these fields each second. Returns a function that stops the watch."""
+        return self.watch_every(WATCH_SECONDS, group, field_ids, max(keep, MIN_KEEP_SECONDS), undo)
+
+    def watch_every(
+        self,
+        seconds: float,
+        group: Any,
+        field_ids: Sequence[int],
+        keep: float,
+        undo: contextlib.ExitStack,
+    ) -> Callable[[], object]:
+        """As `watch`, with a keep age that may be short where that harms nobody."""
         # The names of field groups must be unique across the engine.
         fields = self.call("FieldGroupCreate", list(field_ids), f"gisagent-{os.urandom(8).hex()}")
         undo.callback(self.try_call, "FieldGroupDestroy", fields)
-        keep = max(keep, MIN_KEEP_SECONDS)
-        self.call("WatchFields", group, fields, WATCH_SECONDS * 10**6, keep, 0)
+        keep = max(keep, MIN_KEEP_SECONDS if self.shortest_keep_wins else 2 * seconds)
+        self.call("WatchFields", group, fields, round(seconds * 10**6), keep, 0)
         return lambda: self.try_call("UnwatchFields", group, fields)
 
     def try_call(self, function: str, *arguments: object) -> Any:
@@ -172,13 +232,16 @@ class Connection:
         self.call_library("HostengineVersionInfo", ctypes.pointer(reply))
         return _version(reply)
 
-    def _latest(self, gpu_id: int, field_ids: Sequence[int], flags: int) -> list[Any]:
+    def _latest(
+        self, entities: Sequence[EntityId], field_ids: Sequence[int], flags: int
+    ) -> list[Any]:
         asked = [number for number in field_ids if number not in self._unknown_fields]
         if not asked:
             return []
-        entity = self._structs.c_dcgmGroupEntityPair_t()
-        entity.entityGroupId, entity.entityId = GPU_ENTITY, gpu_id
-        replies = self.call("EntitiesGetLatestValues", [entity], asked, flags)
+        pairs = [self._structs.c_dcgmGroupEntityPair_t() for _ in entities]
+        for pair, entity in zip(pairs, entities, strict=True):
+            pair.entityGroupId, pair.entityId = entity
+        replies = self.call("EntitiesGetLatestValues", pairs, asked, flags)
         self._unknown_fields.update(r.fieldId for r in replies if r.status == errors.UNKNOWN_FIELD)
         # Replies come in any order, and a failed one may hold a 0 that looks valid.
         return [reply for reply in replies if reply.status == 0 and reply.fieldId]
@@ -191,6 +254,13 @@ class Connection:
             raise DcgmError(error.value, str(error)) from None
         except AttributeError as error:
             raise DcgmError(errors.FUNCTION_MISSING, str(error)) from None
+
+
+def _number(reply: Any) -> float | None:
+    kind = chr(reply.fieldType)
+    if kind not in "dit":
+        return None
+    return blanks.number(reply.value.dbl if kind == "d" else reply.value.i64)
 
 
 def _text(reply: Any) -> str | None:

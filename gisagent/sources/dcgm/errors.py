@@ -48,5 +48,10 @@ class DcgmError(UnavailableError):
         self.code = code
         self.detail = detail
 
+    @property
+    def refuses_request(self) -> bool:
+        """Whether a sound engine turned down this very request, so that another may succeed."""
+        return self.code not in (TIMEOUT, DISCONNECTED, TABLE_FULL, PAUSED)
+
     def __str__(self) -> str:
         return _MESSAGES.get(self.code) or f"DCGM gave error {self.code} ({self.detail})"

@@ -9,18 +9,20 @@ from typing import TYPE_CHECKING
 from gisagent.model.health import DcgmCheck
 from gisagent.model.sighting import SourceStatus, Survey
 from gisagent.sources.dcgm import errors
-from gisagent.sources.dcgm.connection import EMBEDDED, MIN_KEEP_SECONDS, Connection
+from gisagent.sources.dcgm.catalogue import PROFILING_IDS
+from gisagent.sources.dcgm.connection import EMBEDDED, Connection
 from gisagent.sources.dcgm.errors import DcgmError
 from gisagent.sources.dcgm.groups import Group, find_groups
 from gisagent.sources.dcgm.health import NodeWatch
 from gisagent.sources.dcgm.install import Installation
 from gisagent.sources.dcgm.job import CardStatistics, Job, remove_job
+from gisagent.sources.dcgm.profiling import ProfilingWatches
 from gisagent.util.errors import UnavailableError
 
 if TYPE_CHECKING:
+    from gisagent.model.dcgm_fields import NamedValues
     from gisagent.sources.dcgm.diag import CardDiag, DiagRequest
-
-_PROFILING_IDS = range(1001, 1100)
+    from gisagent.sources.dcgm.named_fields import NamedWatch
 
 
 class DcgmService:
@@ -32,8 +34,8 @@ class DcgmService:
         self._installation = installation
         self._profiling_fields = profiling_fields
         self._connection: Connection | None = None
-        # For each card that was tried: why it has no profiling watch, or None if it has one.
-        self._profiling: dict[str, str | None] = {}
+        self._profiling: ProfilingWatches | None = None
+        self._named: NamedWatch | None = None
         self._jobs: dict[str, Job] = {}
         self._health: NodeWatch | None = None
         # By the diagnostic's ID. A stop may overtake its start.
@@ -47,6 +49,7 @@ class DcgmService:
                 return self._survey(self._connection)
         self._disconnect()
         self._connection = Connection(self._installation.load(), address)
+        self._profiling = ProfilingWatches(self._connection, self._profiling_fields)
         return self._survey(self._connection)
 
     def read(self, uuid: str, field_ids: Sequence[int]) -> dict[int, float]:
@@ -54,11 +57,30 @@ class DcgmService:
         gpu_id = connection.gpu_ids.get(uuid)
         if gpu_id is None:
             return {}
-        plain = [number for number in field_ids if number not in _PROFILING_IDS]
+        plain = [number for number in field_ids if number not in PROFILING_IDS]
         values = connection.read(gpu_id, plain, live=True)
-        if uuid in self._profiling and self._profiling[uuid] is None:
-            watched = [number for number in field_ids if number in self._profiling_fields]
-            values |= connection.read(gpu_id, watched, live=False)
+        if profiling := self._profiling:
+            values |= profiling.read(uuid, field_ids)
+        return values
+
+    def read_instances(self, uuid: str, field_ids: Sequence[int]) -> dict[int, dict[int, float]]:
+        """The profiling fields of a card's MIG GPU instances, by NVML's IDs of those."""
+        profiling = self._profiling
+        return profiling.read_instances(uuid, field_ids) if profiling else {}
+
+    def read_named(self, names: Sequence[str], seconds: float) -> "NamedValues":
+        """Starts a watch of these fields at first, and again when the engine has changed."""
+        from gisagent.sources.dcgm.named_fields import NamedWatch
+
+        if watch := self._named:
+            with contextlib.suppress(DcgmError):
+                return watch.read()
+            self._named = None
+            self._drop(watch)
+        with self._own_connection() as connection:
+            watch = NamedWatch(connection, names, seconds, bool(self._profiling_fields))
+            values = watch.read()
+        self._named = watch
         return values
 
     def check_health(self, longest_keep: float) -> DcgmCheck:
@@ -69,10 +91,7 @@ class DcgmService:
                 with contextlib.suppress(DcgmError):
                     return watch.check()
             self._health = None
-            if watch.connection.address == EMBEDDED:
-                watch.remove()
-            else:
-                watch.connection.close()
+            self._drop(watch)
         with self._own_connection() as connection:
             self._health = NodeWatch(connection, longest_keep)
         return self._health.check()
@@ -137,25 +156,18 @@ class DcgmService:
         sightings = connection.discover()
         if not sightings:
             raise DcgmError(errors.NO_NVML)
-        if self._profiling_fields:
-            for uuid in connection.gpu_ids.keys() - self._profiling.keys():
-                self._profiling[uuid] = self._watch_profiling(connection, uuid)
-        refused = next(filter(None, self._profiling.values()), None)
+        assert self._profiling is not None
+        self._profiling.follow()
+        refused = self._profiling.refusal
         mode = EMBEDDED if connection.address == EMBEDDED else "host_engine"
         reason = refused and f"no profiling fields: {refused}"
         return Survey(SourceStatus("up", reason, connection.version, mode), sightings)
 
-    def _watch_profiling(self, connection: Connection, uuid: str) -> str | None:
-        # A group for each card: one that cannot be profiled fails the watch for its whole group.
-        try:
-            with contextlib.ExitStack() as undo:
-                gpu_ids = [connection.gpu_ids[uuid]]
-                group = connection.create_group("gisagent-profiling", gpu_ids, undo)
-                connection.watch(group, self._profiling_fields, MIN_KEEP_SECONDS, undo)
-                undo.pop_all()
-        except DcgmError as error:
-            return str(error)
-        return None
+    def _drop(self, watch: "NodeWatch | NamedWatch") -> None:
+        if watch.connection.address == EMBEDDED:
+            watch.remove()
+        else:
+            watch.connection.close()
 
     def _end(self, job_id: str) -> None:
         job = self._jobs.pop(job_id, None)
@@ -175,6 +187,6 @@ class DcgmService:
         return connection
 
     def _disconnect(self) -> None:
-        connection, self._connection, self._profiling = self._connection, None, {}
+        connection, self._connection, self._profiling = self._connection, None, None
         if connection is not None:
             connection.close()

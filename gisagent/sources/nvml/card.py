@@ -52,6 +52,7 @@ class CardSampler:
                 extremes.get(uuid, {}) if detail else {},
                 None if processes is None else tuple(processes),
                 frozenset(failed),
+                self.readers[uuid].read_texts(names) if position == 0 else {},
             )
         return readings
 

@@ -5,15 +5,18 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from gisagent.model.field import Fields, NvmlCall, NvmlGpm, NvmlValue, scaled
+from gisagent.model.field import Fields, NvmlCall, NvmlGpm, NvmlText, NvmlValue, scaled
 from gisagent.sources.nvml import status
 from gisagent.sources.nvml.binding import LOST, UNSUPPORTED
 from gisagent.sources.nvml.gpm import Gpm
 from gisagent.sources.nvml.nvlink import NvLinks
+from gisagent.sources.nvml.texts import read_text
 from gisagent.sources.nvml.values import read_values
 
 # The reply of a call that gave an error other than "not supported".
 _FAILED = object()
+# DCGM leaves out NVML's mode 1, which no driver has any more.
+_COMPUTE_MODES = {0: 0, 2: 1, 3: 2}
 
 
 class CardLostError(Exception):
@@ -33,6 +36,11 @@ class Reader:
             "FieldValues": partial(read_values, nvml, handle),
             "MemoryInfo": self._memory,
             "CudaComputeCapability": self._capability,
+            "ComputeMode": lambda: _COMPUTE_MODES.get(nvml.nvmlDeviceGetComputeMode(handle)),
+            "Count": lambda: nvml.nvmlDeviceGetCount(),
+            "ConfComputeState": lambda: nvml.nvmlSystemGetConfComputeState(),
+            "CudaDriverVersion": lambda: nvml.nvmlSystemGetCudaDriverVersion(),
+            "Text": partial(read_text, nvml, handle),
             "NvLinkState": links.states,
             "NvLinkSpeed": links.speed,
             "NvLinkErrorCounter": links.error_counter,
@@ -77,6 +85,11 @@ class Reader:
             elif code not in UNSUPPORTED:
                 failed.add(name)
         return values, failed
+
+    def read_texts(self, names: Iterable[str]) -> dict[str, str]:
+        rows = ((name, self._fields[name].nvml) for name in names)
+        found = {n: self._call("Text", (how,)) for n, how in rows if isinstance(how, NvmlText)}
+        return {name: text for name, text in found.items() if isinstance(text, str) and text}
 
     def _call(self, function: str, arguments: tuple[Any, ...]) -> Any:
         try:

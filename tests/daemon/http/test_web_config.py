@@ -187,3 +187,12 @@ def test_no_text_crashes_the_reader_or_makes_a_login(tmp_path_factory, text):
         assert not read_web_config(path, lambda *_: None).has_login
     except UsageError as error:
         assert str(path) in str(error)
+
+
+def test_prometheus_rate_limit_is_named_as_ignored_and_protects_nothing(tmp_path):
+    (tmp_path / "web.yml").write_text("rate_limit: {interval: 250ms, burst: 8}\n")
+    logged = []
+    config = read_web_config(tmp_path / "web.yml", lambda *line: logged.append(line))
+    ((level, message),) = logged
+    assert level == "warning" and "rate_limit is ignored" in message
+    assert "no login and no TLS" in config.warning

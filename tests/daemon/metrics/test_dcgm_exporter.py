@@ -11,6 +11,7 @@ from gisagent.daemon.metrics.dcgm_exporter.counters import (
     parse_counters,
     read_counters,
 )
+from tests.support import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -81,7 +82,7 @@ def test_gpu_is_dcgms_id_even_while_the_engine_is_down_and_nvmls_index_without_d
     [
         (("--hostname-label", "Hostname"), {"UUID", "Hostname"}),
         (("--hostname-label", "hostname", "-o"), {"uuid", "hostname"}),
-        (("-n",), {"UUID"}),
+        (("-n", "--hostname-label", "both"), {"UUID"}),
     ],
 )
 def test_the_labels_can_be_spelt_either_way_and_ours_never_change(node, serve, flags, keys):
@@ -146,7 +147,7 @@ def test_a_counters_file_picks_the_fields_and_what_is_skipped_is_named(node, ser
     )
     node.simulation.set_load(uuid, 5_000_001, 0, (11811160064 - 96468992) // 2)
     daemon = serve("-f", path)
-    assert "line 1: 'DCGM_FI_DEV_GPU_TEMPP'" in daemon.log
+    eventually(lambda: "line 1: 'DCGM_FI_DEV_GPU_TEMPP'" in daemon.log)
     assert f"Did you mean '{TEMPERATURE}'?" in daemon.log
     assert daemon.scrape().value("DCGM_EXP_XID_ERRORS_COUNT", UUID=uuid) == 0
     for _ in range(2):
@@ -207,7 +208,7 @@ def test_the_counters_file_is_read_as_people_save_it(tmp_path, saved):
 
 
 def test_the_optional_fields_of_release_1_are_known_and_no_stranger_gets_a_false_hint():
-    found, problems = parse_counters("dcgm_ecc_dbe_volatile_total\nDCGM_FI_DEV_SERIAL, label\n")
+    found, problems = parse_counters("dcgm_ecc_dbe_volatile_total\nDCGM_EXP_P2P_STATUS\n")
     assert [counter.field for counter in found] == ["DCGM_FI_DEV_ECC_DBE_VOL_TOTAL"]
     assert problems[0].endswith("and is skipped.")
     assert set(ALIASES.values()) <= KNOWN.keys()
@@ -236,9 +237,10 @@ def test_a_counters_file_with_nothing_to_serve_stops_the_start(node, tmp_path, t
 @given(
     st.lists(st.sampled_from([TEMPERATURE, "gauge", "label", *',;\t"#\n\0 ']) | st.text(max_size=3))
 )
-def test_no_text_crashes_the_reader_or_makes_a_name_that_is_not_known(pieces):
+def test_no_text_crashes_the_reader_or_makes_a_name_that_prometheus_refuses(pieces):
     found, problems = parse_counters("".join(pieces).replace("\r", "\n"))
-    assert [(counter.name, counter.kind) for counter in found] in ([], [(TEMPERATURE, "gauge")])
+    assert all(re.fullmatch(r"DCGM_FI_[A-Z0-9_]+", counter.name) for counter in found)
+    assert {counter.kind for counter in found} <= {"", "gauge", "label"}
     assert all(problem.isprintable() for problem in problems)
 
 

@@ -1,51 +1,84 @@
 """The fields that dcgm-exporter's users ask for, and its CSV that lists them."""
 
 import csv
+import dataclasses
 import difflib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gisagent.model.field import COUNTER, GAUGE
+from gisagent.model.field import COUNTER, GAUGE, NvmlText
 from gisagent.sources.fields import FIELDS
+from gisagent.sources.optional_fields import OPTIONAL_FIELDS
 from gisagent.util.errors import UsageError
 from gisagent.util.text import printable, quoted, read_text
 
 MAX_BYTES = 256 * 1024
 MAX_NAMED_PROBLEMS = 50
+# DCGM has about a thousand names for its fields.
+MAX_COUNTERS = 2_000
 LABEL = "label"
 
 LAST_XID = "DCGM_FI_DEV_XID_ERRORS"
 XID_COUNT = "DCGM_EXP_XID_ERRORS_COUNT"
 NVLINK_RATE = "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL"
 MEMORY_SHARE = "DCGM_FI_DEV_FB_USED_PERCENT"
+CAPABILITY = "DCGM_FI_DEV_CUDA_COMPUTE_CAPABILITY"
+HEALTH = "DCGM_EXP_GPU_HEALTH_STATUS"
+CLOCK_EVENTS = "DCGM_EXP_CLOCK_EVENTS_COUNT"
+# Where neither GPM nor DCGM gives these, the growth of a counter does.
+NVLINK_TRAFFIC = {
+    "DCGM_FI_PROF_NVLINK_TX_BYTES": "nvlink_tx_bytes",
+    "DCGM_FI_PROF_NVLINK_RX_BYTES": "nvlink_rx_bytes",
+}
+# As labels, these are also on the series of switches, links and CPUs.
+OF_THE_NODE = tuple(
+    f"DCGM_FI_{name}"
+    for name in ("DRIVER_VERSION", "NVML_VERSION", "CUDA_DRIVER_VERSION", "DEV_COUNT")
+)
 
 
 @dataclass(frozen=True)
 class Counter:
-    """``name`` is served; ``field`` is the usual name of the same DCGM field."""
+    """``name`` is served; ``field`` is the usual name of the same DCGM field.
+
+    A field that is not in `KNOWN` is looked up in DCGM, and its ``kind`` may be empty.
+    """
 
     name: str
     field: str
     kind: str
     help: str
+    line: int = dataclasses.field(default=0, compare=False)
 
 
-READINGS = {field.dcgm.name: field for field in FIELDS.values() if field.dcgm}
+READINGS = {row.dcgm.name: row for row in (*FIELDS.values(), *OPTIONAL_FIELDS.values()) if row.dcgm}
 _OTHERS = {
     LAST_XID: (GAUGE, "Code of the last XID error."),
     XID_COUNT: (GAUGE, "XID errors in the last five minutes."),
     NVLINK_RATE: (COUNTER, "NVLink traffic in both directions, in MB per second."),
     MEMORY_SHARE: (GAUGE, "Share of the usable memory that is allocated, from 0 to 1."),
+    CAPABILITY: (GAUGE, "CUDA compute capability: 65536 times the major number, plus the minor."),
+    HEALTH: (GAUGE, "Health, by watch: 0 a pass, 10 a warning, 20 a failure."),
+    CLOCK_EVENTS: (GAUGE, "Samples of the last five minutes that show each clock event."),
     "DCGM_FI_DRIVER_VERSION": (LABEL, "Driver version."),
     "DCGM_FI_DEV_NAME": (LABEL, "Model."),
     "DCGM_FI_DEV_UUID": (LABEL, "UUID."),
     "DCGM_FI_DEV_MINOR_NUMBER": (LABEL, "Device minor."),
     "DCGM_FI_DEV_PCI_BUSID": (LABEL, "PCI address."),
+    "DCGM_FI_DEV_NVML_INDEX": (LABEL, "NVML's index."),
+    "DCGM_FI_DEV_SERIAL": (LABEL, "Serial number."),
+    "DCGM_FI_DEV_VBIOS_VERSION": (LABEL, "VBIOS version."),
 }
+# As in dcgm-exporter, a number can also be a label; but not one that has labels of its own.
+_NUMERIC_LABELS = ("DCGM_FI_DEV_MINOR_NUMBER", "DCGM_FI_DEV_NVML_INDEX")
+_NEVER_LABELS = (LAST_XID, XID_COUNT, HEALTH, CLOCK_EVENTS)
 KNOWN = {
-    **{name: Counter(name, name, field.kind, field.help) for name, field in READINGS.items()},
+    **{
+        name: Counter(name, name, LABEL if isinstance(row.nvml, NvmlText) else row.kind, row.help)
+        for name, row in READINGS.items()
+    },
     **{name: Counter(name, name, *row) for name, row in _OTHERS.items()},
 }
 
@@ -108,6 +141,38 @@ _SYNONYMS = """
     PROF_PIPE_FP16_ACTIVE PROF_FP16_UTIL_RATIO
     PROF_PCIE_TX_BYTES dcgm_fi_prof_pcie_tx_bytes
     PROF_PCIE_RX_BYTES dcgm_fi_prof_pcie_rx_bytes
+    DEV_POWER_MGMT_LIMIT DEV_BOARD_POWER_LIMIT_REQUESTED_WATTS
+    DEV_POWER_MGMT_LIMIT_DEF DEV_BOARD_POWER_LIMIT_DEFAULT_WATTS
+    DEV_POWER_MGMT_LIMIT_MIN DEV_BOARD_POWER_LIMIT_MIN_WATTS
+    DEV_POWER_MGMT_LIMIT_MAX DEV_BOARD_POWER_LIMIT_MAX_WATTS
+    DEV_POWER_USAGE_INSTANT DEV_BOARD_POWER_RAW_WATTS
+    DEV_MEM_MAX_OP_TEMP DEV_MEMORY_MAX_OP_TEMP_CELSIUS
+    DEV_GPU_TEMP_LIMIT DEV_GPU_TEMP_MARGIN_CELSIUS DEV_GPU_TEMP_TLIMIT
+    DEV_PERSISTENCE_MODE DEV_GPU_PERSISTENCE_MODE
+    DEV_COMPUTE_MODE DEV_GPU_COMPUTE_MODE
+    DEV_ECC_CURRENT DEV_ECC_MODE
+    DEV_VIRTUAL_MODE DEV_GPU_VIRTUAL_MODE
+    DEV_BANKS_REMAP_ROWS_AVAIL_MAX DEV_BANK_REMAP_AVAIL_MAX
+    DEV_BANKS_REMAP_ROWS_AVAIL_HIGH DEV_BANK_REMAP_AVAIL_HIGH
+    DEV_BANKS_REMAP_ROWS_AVAIL_PARTIAL DEV_BANK_REMAP_AVAIL_PARTIAL
+    DEV_BANKS_REMAP_ROWS_AVAIL_LOW DEV_BANK_REMAP_AVAIL_LOW
+    DEV_BANKS_REMAP_ROWS_AVAIL_NONE DEV_BANK_REMAP_AVAIL_NONE
+    DEV_THRESHOLD_SRM DEV_SRAM_EXCEEDED
+    DEV_MEMORY_UNREPAIRABLE_FLAG DEV_MEMORY_UNREPAIRABLE
+    DEV_GET_GPU_RECOVERY_ACTION DEV_GPU_RECOVERY_ACTION
+    PROF_PIPE_INT_ACTIVE PROF_INT_UTIL_RATIO
+    PROF_PIPE_TENSOR_IMMA_ACTIVE PROF_IMMA_UTIL_RATIO
+    PROF_PIPE_TENSOR_HMMA_ACTIVE PROF_HMMA_UTIL_RATIO
+    PROF_PIPE_TENSOR_DFMA_ACTIVE PROF_DFMA_UTIL_RATIO
+    DEV_CUDA_COMPUTE_CAPABILITY CUDA_GPU_COMPUTE_CAPABILITY
+    DEV_COUNT SYSTEM_GPU_QUANTITY
+    DEV_BRAND DEV_GPU_BRAND
+    DEV_SERIAL DEV_BOARD_SERIAL
+    DEV_OEM_INFOROM_VER DEV_INFOROM_OEM_VERSION
+    DEV_ECC_INFOROM_VER DEV_INFOROM_ECC_VERSION
+    DEV_POWER_INFOROM_VER DEV_INFOROM_POWER_VERSION
+    DEV_INFOROM_IMAGE_VER DEV_INFOROM_IMAGE_VERSION
+    NVML_VERSION SYSTEM_NVML_VERSION
     DRIVER_VERSION SYSTEM_DRIVER_VERSION
     DEV_NAME DEV_GPU_NAME
     DEV_UUID DEV_GPU_UUID
@@ -130,6 +195,7 @@ _DEFAULT_NAMES = """
 """
 DEFAULTS = tuple(KNOWN[f"DCGM_FI_{name}"] for name in _DEFAULT_NAMES.split())
 
+_DCGM_NAME = re.compile(r"DCGM_FI_[A-Z0-9]{1,20}_[A-Z0-9_]{1,80}")
 _SEPARATORS = ",;\t|"
 _LEADING = re.compile(rf'[\s"\'{_SEPARATORS}\ufeff\u200b]*')
 _SIGN_OF_A_FIELD = re.compile(r"_|\b(?:gauge|counter|label)\b", re.IGNORECASE)
@@ -160,19 +226,35 @@ def parse_counters(text: str) -> tuple[tuple[Counter, ...], list[str]]:
             continue
         spellings = (name, name.upper(), name.lower())
         served = next((word for word in spellings if word in KNOWN or word in ALIASES), None)
-        if served is None:
+        if served is not None:
+            usual = KNOWN[ALIASES.get(served, served)]
+        elif _DCGM_NAME.fullmatch(served := name.upper()) and len(counters) < MAX_COUNTERS:
+            usual = Counter(served, served, "", "A field of DCGM.")
+        else:
             if len(problems) < MAX_NAMED_PROBLEMS:
                 problems.append(f"line {number}: {_unknown(name)}")
             continue
-        usual = KNOWN[ALIASES.get(served, served)]
-        allowed = (LABEL,) if usual.kind == LABEL else (GAUGE, COUNTER)
-        if kind not in allowed:
+        if kind not in _kinds(usual):
             if kind and len(problems) < MAX_NAMED_PROBLEMS:
-                message = f"{served} cannot be a {quoted(kind)}, and is served as a {usual.kind}."
+                instead = usual.kind or GAUGE
+                message = f"{served} cannot be a {quoted(kind)}, and is served as a {instead}."
                 problems.append(f"line {number}: {message}")
             kind = usual.kind
-        counters.setdefault(served, Counter(served, usual.field, kind, help_text or usual.help))
+        counter = Counter(served, usual.field, kind, help_text or usual.help, number)
+        counters.setdefault(served, counter)
     return tuple(counters.values()), problems
+
+
+def typing_hint(name: str) -> str:
+    """All the names start alike, so a looser match would offer SM_CLOCK for APP_SM_CLOCK."""
+    close = difflib.get_close_matches(name[:100].upper(), KNOWN, n=1, cutoff=0.97)
+    return f" Did you mean '{close[0]}'?" if close else ""
+
+
+def _kinds(usual: Counter) -> tuple[str, ...]:
+    if usual.kind == LABEL and usual.field not in _NUMERIC_LABELS:
+        return (LABEL,)
+    return (GAUGE, COUNTER) if usual.field in _NEVER_LABELS else (GAUGE, COUNTER, LABEL)
 
 
 def _cells(line: str) -> tuple[str, str, str]:
@@ -195,7 +277,4 @@ def _cells(line: str) -> tuple[str, str, str]:
 
 
 def _unknown(name: str) -> str:
-    # All the names start alike, so a loose match would offer ENC_UTIL for SERIAL.
-    close = difflib.get_close_matches(name[:100].upper(), KNOWN, n=1, cutoff=0.9)
-    near = f" Did you mean '{close[0]}'?" if close else ""
-    return f"{quoted(name)} is not a field that gisagent serves, and is skipped.{near}"
+    return f"{quoted(name)} is not a field that gisagent serves, and is skipped.{typing_hint(name)}"

@@ -5,23 +5,35 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 from gisagent.daemon.metrics.dcgm_exporter import counters
+from gisagent.daemon.metrics.dcgm_exporter.from_dcgm import FromDcgm
+from gisagent.daemon.metrics.dcgm_exporter.health_status import health_series
 from gisagent.daemon.metrics.dcgm_exporter.job_mapping import JobMapping
+from gisagent.daemon.metrics.dcgm_exporter.over_time import (
+    NVLINK_COUNTERS,
+    WINDOW_SECONDS,
+    ClockEvents,
+    NvlinkRates,
+)
 from gisagent.daemon.metrics.exposition import ABSENT, Metric
 from gisagent.daemon.state import NodeState
 from gisagent.health.xid_table import RECOVERY_CODE
 from gisagent.health.xids import describe_xid
-from gisagent.model.field import COUNTER, GAUGE
+from gisagent.model.dcgm_fields import NODE, Entity
+from gisagent.model.field import COUNTER, GAUGE, Fields
 from gisagent.model.gpu_map import Gpu
+from gisagent.model.health import Health
 from gisagent.model.xid import by_code
+from gisagent.node.dcgm import DcgmClient
 from gisagent.settings import Settings
+from gisagent.sources.fields import FIELDS
 from gisagent.tracking.view import JobGpuRow, JobRow, JobsView
 
-XID_WINDOW_SECONDS = 300
-_NVLINK_COUNTERS = ("nvlink_tx_bytes", "nvlink_rx_bytes")
+_WINDOW: dict[str, object] = {"window_size_in_ms": WINDOW_SECONDS * 1_000}
 _MIB = 2**20
 
 Holders = list[tuple[JobRow, JobGpuRow]]
 Labels = Mapping[str, object]
+Series = Iterator[tuple[Labels, object]]
 
 
 class DcgmExporter:
@@ -32,28 +44,31 @@ class DcgmExporter:
         chosen = counters.DEFAULTS
         if settings.collectors:
             chosen = counters.read_counters(settings.collectors, warn)
-        self._labels = [counter for counter in chosen if counter.kind == counters.LABEL]
-        self._counters = [counter for counter in chosen if counter.kind != counters.LABEL]
+        self._chosen = chosen
+        rows = filter(None, (counters.READINGS.get(counter.field) for counter in chosen))
+        # What the node must read.
+        self.fields: Fields = {**FIELDS, **{row.name: row for row in rows}}
+        self._from_dcgm = FromDcgm(settings, chosen, warn)
         folder = settings.hpc_job_mapping_dir
         self._mapping = JobMapping(folder, warn) if folder else None
         self._dcgm_ids: dict[str, int] = {}
         # Each card as it last answered, and its number then.
         self._last_served: dict[str, tuple[int, Gpu]] = {}
-        self._nvlink_totals: dict[str, tuple[float, float]] = {}
-        self._nvlink_rates: dict[str, float] = {}
+        self._nvlink = NvlinkRates()
+        self._clock_events = ClockEvents()
+        self._counts_clock_events = any(c.field == counters.CLOCK_EVENTS for c in chosen)
+
+    def read_from(self, dcgm: DcgmClient) -> None:
+        """Name the client that gives the fields which have no row of ours."""
+        self._from_dcgm.read_from(dcgm)
 
     def observe(self, state: NodeState) -> None:
         self._dcgm_ids = self._ids(state)
         self._last_served = self._last_served | self._answering(state)
-        for uuid, sample in state.samples.items():
-            if sample.fresh.issuperset(_NVLINK_COUNTERS):
-                total = sum(sample.values.get(name, 0) for name in _NVLINK_COUNTERS)
-                then, earlier = self._nvlink_totals.get(uuid, (sample.monotonic, total))
-                self._nvlink_totals[uuid] = sample.monotonic, total
-                if sample.monotonic > then and total >= earlier:
-                    # Despite its name and type, DCGM gives this field as thousands of KiB a second.
-                    rate = (total - earlier) / (sample.monotonic - then) / 1_024_000
-                    self._nvlink_rates[uuid] = int(rate)
+        self._nvlink.add(state.samples)
+        if self._counts_clock_events:
+            self._clock_events.add(state.card_samples)
+        self._from_dcgm.observe(state)
 
     def collect(self, state: NodeState, view: JobsView, now: float) -> Iterator[Metric]:
         holders: defaultdict[str, Holders] = defaultdict(list)
@@ -71,11 +86,22 @@ class DcgmExporter:
             jobs = _sole_slurm_job(own) if mapped is None else mapped.get(key, [])
             variants = [{**device, "hpc_job": job} for job in jobs] or [device]
             devices += [(labels, card, parts[0]) for labels in variants]
-        for counter in self._counters:
+        others = self._other_entities(state, devices)
+        for counter in self._chosen:
+            if self._from_dcgm.is_label(counter):
+                continue
+            if counter.field == counters.HEALTH:
+                found = self._health(state, devices)
+            else:
+                found = (
+                    ({**labels, **extra}, value)
+                    for labels, card, gpu in devices
+                    for extra, value in self._values(counter.field, state, card, gpu, now)
+                )
             series = [
-                ({**labels, **extra}, value)
-                for labels, card, gpu in devices
-                for extra, value in self._values(counter.field, state, card, gpu, now)
+                (labels, value)
+                for labels, value in (*found, *others.get(counter.name, ()))
+                if isinstance(value, int | float)
             ]
             kind = COUNTER if counter.kind == COUNTER else GAUGE
             names = tuple({name: None for labels, _ in series for name in labels})
@@ -88,13 +114,15 @@ class DcgmExporter:
         return ids or self._dcgm_ids
 
     def _answering(self, state: NodeState) -> dict[str, tuple[int, Gpu]]:
+        return {uuid: pair for uuid, pair in self._numbered(state).items() if uuid in state.samples}
+
+    def _numbered(self, state: NodeState) -> dict[str, tuple[int, Gpu]]:
         # A scrape may have this state before `observe` does.
         dcgm_ids = self._ids(state)
         return {
             uuid: (number, card)
             for uuid, card in state.cards.items()
-            if uuid in state.samples
-            and (number := dcgm_ids.get(uuid) if dcgm_ids else card.index.nvml) is not None
+            if (number := dcgm_ids.get(uuid) if dcgm_ids else card.index.nvml) is not None
         }
 
     def _served(self, state: NodeState) -> Iterator[tuple[str, tuple[int, Gpu, list[Gpu]]]]:
@@ -111,12 +139,10 @@ class DcgmExporter:
     def _device_labels(
         self, state: NodeState, card: Gpu, gpu: Gpu, number: int
     ) -> dict[str, object]:
-        domain, _, rest = (card.bus_id or "").upper().partition(":")
-        bus_id = f"{domain:0>8}:{rest}" if card.bus_id else None
         pairs: dict[str, object] = {
             "gpu": number,
             "uuid" if self._settings.use_old_namespace else "UUID": card.uuid,
-            "pci_bus_id": bus_id,
+            "pci_bus_id": _bus_id(card),
             # dcgm-exporter builds this from the ID, whatever the card's real minor is.
             "device": f"nvidia{number}",
             "modelName": card.name,
@@ -124,16 +150,53 @@ class DcgmExporter:
         if gpu.parent_uuid:
             pairs["GPU_I_PROFILE"] = re.sub(r"^[0-9]+c\.", "", gpu.profile or "")
             pairs["GPU_I_ID"] = gpu.gpu_instance_id
-        if not self._settings.no_hostname:
-            pairs[self._settings.hostname_label] = state.map.host
-        facts = {
-            "DCGM_FI_DRIVER_VERSION": state.driver_version,
-            "DCGM_FI_DEV_NAME": card.name,
-            "DCGM_FI_DEV_UUID": card.uuid,
-            "DCGM_FI_DEV_MINOR_NUMBER": card.index.minor,
-            "DCGM_FI_DEV_PCI_BUSID": bus_id,
-        }
-        return pairs | {label.name: facts[label.field] for label in self._labels}
+        pairs |= self._host_labels(state)
+        for label in filter(self._from_dcgm.is_label, self._chosen):
+            if label.field in counters.KNOWN:
+                pairs[label.name] = _label(self._value(label.field, state, card, gpu))
+            else:
+                pairs[label.name] = _label(
+                    self._from_dcgm.of_gpu(label.name, card, gpu, label=True)
+                )
+        return pairs
+
+    def _host_labels(self, state: NodeState) -> dict[str, object]:
+        spelling = self._settings.hostname_label
+        names = ("hostname", "Hostname") if spelling == "both" else (spelling,)
+        return {} if self._settings.no_hostname else dict.fromkeys(names, state.map.host)
+
+    def _other_entities(
+        self, state: NodeState, devices: list[tuple[Labels, Gpu, Gpu]]
+    ) -> dict[str, list[tuple[Labels, object]]]:
+        """By field: the series of switches, single links, CPUs and network adapters."""
+        if state.paused or state.stale:
+            return {}
+        latest, own_labels = self._from_dcgm.latest, self._from_dcgm.labels
+        cards = {card.uuid: labels for labels, card, _ in devices if card.uuid in state.samples}
+        of_a_card = next(iter(cards.values()), {})
+        node_wide = [c.name for c in self._chosen if c.field in counters.OF_THE_NODE]
+        common = self._host_labels(state) | {n: of_a_card[n] for n in node_wide if n in of_a_card}
+        series: defaultdict[str, list[tuple[Labels, object]]] = defaultdict(list)
+        for entity, values in latest.values.items():
+            if place := _entity_labels(entity, cards.get(entity.device)):
+                own = {**own_labels.get(NODE, {}), **own_labels.get(entity, {})}
+                labels = place | common | {name: _label(value) for name, value in own.items()}
+                for name, value in values.items():
+                    series[name].append((labels, value))
+        return series
+
+    def _health(self, state: NodeState, devices: list[tuple[Labels, Gpu, Gpu]]) -> Series:
+        """As in dcgm-exporter, it is served for whole cards, also under MIG."""
+        whole = [(labels, card) for labels, card, gpu in devices if gpu is card]
+        shown = {card.uuid for _, card in whole}
+        for uuid, (number, card) in (self._last_served | self._numbered(state)).items():
+            if uuid not in shown:
+                whole.append((self._device_labels(state, card, card, number), card))
+        gone = Health("failure", tuple(p for p in state.node_problems if p.code == "gone"))
+        for labels, card in whole:
+            health = state.health_of(card) if card.uuid in state.cards else gone
+            for extra, value in health_series(health, card.uuid in state.samples):
+                yield {**labels, **extra}, value
 
     def _pod_labels(self, holders: Holders) -> dict[str, object]:
         pods = {(job.pod, job.namespace, held.container) for job, held in holders if job.pod}
@@ -143,26 +206,88 @@ class DcgmExporter:
         names = old if self._settings.use_old_namespace else ("pod", "namespace", "container")
         return dict(zip(names, pods.pop(), strict=True))
 
-    def _values(
-        self, name: str, state: NodeState, card: Gpu, gpu: Gpu, now: float
-    ) -> Iterator[tuple[Labels, float | None]]:
+    def _values(self, name: str, state: NodeState, card: Gpu, gpu: Gpu, now: float) -> Series:
         """The field's series, each with its further labels."""
         uuid = card.uuid or ""
-        sample = state.samples.get(gpu.uuid or "")
-        own = sample.values if sample else {}
         if name in (counters.LAST_XID, counters.XID_COUNT):
             yield from _xid_values(name, state, gpu, now)
         elif uuid not in state.samples:
             return
-        elif (field := counters.READINGS.get(name)) and field.dcgm:
-            values = own if field.per_slice else state.samples[uuid].values
-            if (value := values.get(field.name)) is not None:
-                value /= field.dcgm.scale
-                yield {}, int(value) if field.dcgm.scale == _MIB else round(value, 6)
-        elif name == counters.MEMORY_SHARE:
-            yield {}, _memory_share(own)
-        elif name == counters.NVLINK_RATE and _NVLINK_COUNTERS[0] in state.samples[uuid].values:
-            yield {}, self._nvlink_rates.get(uuid)
+        elif name == counters.CLOCK_EVENTS:
+            if (counts := self._clock_events.counts.get(uuid)) is not None:
+                each = [({**_WINDOW, "clock_event": event}, n) for event, n in counts.items()]
+                yield from each or [(_WINDOW, 0)]
+        elif name in counters.KNOWN:
+            yield {}, self._value(name, state, card, gpu)
+        else:
+            yield {}, self._from_dcgm.of_gpu(name, card, gpu)
+
+    def _value(self, name: str, state: NodeState, card: Gpu, gpu: Gpu) -> float | str | None:
+        """One of the fields that we know, in DCGM's unit."""
+        if name in _FACTS:
+            return _FACTS[name](state, card)
+        uuid, row = card.uuid or "", counters.READINGS.get(name)
+        per_slice = row.per_slice if row else name == counters.MEMORY_SHARE
+        sample = state.samples.get((gpu.uuid or "") if per_slice else uuid)
+        if sample is None:
+            return None
+        if row and row.dcgm:
+            value = (sample.optional if row.optional else sample.values).get(row.name)
+            if value is None and (total := counters.NVLINK_TRAFFIC.get(name)) in sample.values:
+                value = self._nvlink.latest.get((uuid, str(total)))
+            if value is None or isinstance(value, str):
+                return value
+            value /= row.dcgm.scale
+            return int(value) if row.dcgm.scale == _MIB else round(value, 6)
+        if name == counters.MEMORY_SHARE:
+            return _memory_share(sample.values)
+        if name == counters.CAPABILITY and "compute_capability" in sample.values:
+            major, minor = divmod(round(10 * sample.values["compute_capability"]), 10)
+            return major << 16 | minor
+        if name == counters.NVLINK_RATE and NVLINK_COUNTERS[0] in sample.values:
+            sent, received = (self._nvlink.latest.get((uuid, each)) for each in NVLINK_COUNTERS)
+            # Despite its name and type, DCGM gives this field as thousands of KiB a second.
+            return None if sent is None or received is None else (sent + received) // 1_024_000
+        return None
+
+
+def _bus_id(card: Gpu) -> str | None:
+    domain, _, rest = (card.bus_id or "").upper().partition(":")
+    return f"{domain:0>8}:{rest}" if card.bus_id else None
+
+
+_FACTS: dict[str, Callable[[NodeState, Gpu], int | str | None]] = {
+    "DCGM_FI_DRIVER_VERSION": lambda state, _: state.driver_version,
+    "DCGM_FI_DEV_NAME": lambda _, card: card.name,
+    "DCGM_FI_DEV_UUID": lambda _, card: card.uuid,
+    "DCGM_FI_DEV_MINOR_NUMBER": lambda _, card: card.index.minor,
+    "DCGM_FI_DEV_NVML_INDEX": lambda _, card: card.index.nvml,
+    "DCGM_FI_DEV_PCI_BUSID": lambda _, card: _bus_id(card),
+    "DCGM_FI_DEV_SERIAL": lambda _, card: card.serial,
+    "DCGM_FI_DEV_VBIOS_VERSION": lambda _, card: card.vbios,
+}
+
+
+def _label(value: float | str | None) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _entity_labels(entity: Entity, card: Labels | None) -> dict[str, object] | None:
+    """None for what is served with the cards. ``card``: the labels of the entity's card."""
+    switch = {"nvswitch": f"nvswitch{entity.device}"}
+    if entity.kind == "card_link" and card:
+        # On a link's series, dcgm-exporter spells two of the card's labels differently.
+        same = {name: card[name] for name in ("gpu", "pci_bus_id", "device")}
+        other = {"gpu_uuid": entity.device, "model_name": card["modelName"]}
+        return {"nvlink": entity.part, **same, **other}
+    places: dict[str, dict[str, object]] = {
+        "switch": {**switch},
+        "switch_link": {"nvlink": entity.part, **switch},
+        "cpu": {"cpu": entity.device},
+        "cpu_core": {"cpucore": entity.part, "cpu": entity.device},
+        "connectx": {"connectx": entity.device},
+    }
+    return places.get(entity.kind)
 
 
 def _devices(number: int, card: Gpu) -> Iterator[tuple[str, tuple[int, Gpu, list[Gpu]]]]:
@@ -188,10 +313,9 @@ def _xid_values(name: str, state: NodeState, gpu: Gpu, now: float) -> Iterator[t
         code, text = (last[-1].code, describe_xid(last[-1]).meaning) if last else (0, "No Error")
         yield {"err_code": code, "err_msg": text}, code
     else:
-        window = {"window_size_in_ms": XID_WINDOW_SECONDS * 1_000}
-        recent = {k: sum(now - t < XID_WINDOW_SECONDS for t in r.recent) for k, r in own.items()}
-        counts = [({**window, "xid": code}, n) for code, n in by_code(recent).items() if n]
-        yield from counts or [(window, 0)]
+        recent = {k: sum(now - t < WINDOW_SECONDS for t in r.recent) for k, r in own.items()}
+        counts = [({**_WINDOW, "xid": code}, n) for code, n in by_code(recent).items() if n]
+        yield from counts or [(_WINDOW, 0)]
 
 
 def _sole_slurm_job(holders: Holders) -> list[str]:
