@@ -49,4 +49,6 @@ def look_up(dcgm_fields: Any, name: str) -> DcgmField | None:
 def closest_name(dcgm_fields: Any, name: str) -> str | None:
     names = [*vars(dcgm_fields), *getattr(dcgm_fields, "_DEPRECATED_ALIASES", ())]
     # All the names start alike, so a loose match would offer ENC_UTIL for SERIAL.
-    return next(iter(difflib.get_close_matches(name, names, n=1, cutoff=0.95)), None)
+    close = difflib.get_close_matches(name, names, n=1, cutoff=0.95)
+    # Some names, such as DCGM_FI_MAX_FIELDS, are there and stand for no field.
+    return close[0] if close and close[0] != name else None

@@ -27,7 +27,7 @@ _KINDS: dict[int, tuple[EntityKind, ...]] = {
     entities.SWITCH: ("switch",),
     entities.LINK: ("card_link",),
     entities.CPU: ("cpu",),
-    entities.CPU_CORE: ("cpu_core",),
+    entities.CPU_CORE: ("cpu", "cpu_core"),
     entities.CONNECTX: ("connectx",),
 }
 T = TypeVar("T")

@@ -246,9 +246,9 @@ def parse_counters(text: str) -> tuple[tuple[Counter, ...], list[str]]:
 
 
 def typing_hint(name: str) -> str:
-    """All the names start alike, so a looser match would offer SM_CLOCK for APP_SM_CLOCK."""
+    """For one letter too many or too few. Real fields are as alike as ECC_DATA and CRC_DATA."""
     close = difflib.get_close_matches(name[:100].upper(), KNOWN, n=1, cutoff=0.97)
-    return f" Did you mean '{close[0]}'?" if close else ""
+    return f" Did you mean '{close[0]}'?" if close and abs(len(close[0]) - len(name)) == 1 else ""
 
 
 def _kinds(usual: Counter) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from gisagent.model.gpu_map import Gpu
 from gisagent.node.dcgm import DcgmClient
 from gisagent.node.dcgm_fields import NamedFields
 from gisagent.settings import Settings
-from gisagent.util.text import printable, quoted
+from gisagent.util.text import printable
 
 _HOPPER = 9
 
@@ -88,7 +88,7 @@ class FromDcgm:
             self._noted.add(key)
             hint = counters.typing_hint(counter.name) if topic else ""
             where = f"{printable(str(self._settings.collectors))}, line {counter.line}"
-            self._warn(f"{where}: {quoted(counter.name)} {message}{hint}")
+            self._warn(f"{where}: '{counter.name}' {message}{hint}")
 
 
 def _needs_gpm(counter: Counter) -> bool:
