@@ -127,7 +127,8 @@ def test_every_reading_has_its_cards_value_whichever_source_answers(simulate, se
         daemon.until(lambda s, u=card.uuid, by=source: s.value("gpu_readings", uuid=u, source=by))
         assert dcgm == "auto" or scrape.value("gpu_readings", uuid=card.uuid, source="dcgm") == 0
         for name, true in node.simulation.readings(card).items():
-            field = FIELDS[name]
+            if (field := FIELDS.get(name)) is None:
+                continue  # An optional reading.
             family = dict([field.family[1:]]) if field.family else {}
             served = scrape.value(field.metric.removeprefix("gisagent_"), uuid=card.uuid, **family)
             if field.kind == "counter" or name.endswith("temperature_celsius"):
