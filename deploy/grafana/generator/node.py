@@ -177,7 +177,7 @@ def _readings() -> list[Panel]:
                  "gpu_slowdown_temperature_celsius"),
         _reading("Memory in use", "Against the installed memory.", PICKED("gpu_memory_used_bytes"),
                  style.BYTES, "gpu_memory_total_bytes"),
-        _reading("SM clock", "A busy card that is below the others of its model is being throttled.",
+        _reading("SM clock", "A busy card that is below others of its model is throttled.",
                  PICKED("gpu_sm_clock_hertz"), style.HERTZ),
         _reading("Memory temperature", "Only some cards have this sensor.",
                  PICKED("gpu_memory_temperature_celsius"), style.CELSIUS),
