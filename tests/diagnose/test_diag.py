@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 LINKED = {"nvlink_links": 18, "nvlink_links_up": 18, "crc_data_nvlink_errors": 0}
 
 
-def diag(node, *words, duration="4", **options):
+def diag(node, *words, duration="7", **options):
     done = node.run("diag", "--json", *["--duration", duration] * bool(duration), *words, **options)
     assert "Traceback" not in done.stderr
     return done.returncode, json.loads(done.stdout)
@@ -37,7 +37,7 @@ def failed(report):
 
 def test_a_sound_node_passes_and_leaves_a_page_for_a_vendor(simulate):
     node = simulate({**THREE, "readings": LINKED, "dcgm": {"version": "4.6.0"}})
-    done = node.run("diag", "--dcgm-group", "--output", "out")
+    done = node.run("diag", "--duration", "7", "--dcgm-group", "--output", "out")
     assert done.returncode == 0, done.stdout
     assert done.stdout.splitlines()[-3].split() == ["Action", "none", "none", "none"]
     (report,) = node.json("report", "out")["jobs"]
@@ -62,7 +62,8 @@ def test_each_latent_defect_fails_its_card_with_its_action(simulate):
     }
     for uuid, (name, value) in zip(uuids, shown.items(), strict=False):
         inject("reading", uuid, name=name, value=value)
-    with running(node) as run:
+    # Eight workers on one core leave few rounds of readings, and the healthy card needs one.
+    with running(node, "--duration", "20") as run:
         run.wait_for("speeds")
         inject("count", uuids[5], name="pcie_replays", amount=1_000_000)
         inject("count", uuids[6], name="correctable_ecc_errors", amount=1_000_000)

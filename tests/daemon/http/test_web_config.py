@@ -79,7 +79,7 @@ def test_a_changed_password_applies_at_once_and_an_emptied_file_opens_nothing(no
     config("")
     assert daemon.get("/health").status == 401
     assert daemon.get("/health", headers=login("ann", "new")).status == 200
-    assert "stays in force" in daemon.log
+    assert "is still used" in daemon.log
 
 
 @pytest.mark.rig
@@ -122,7 +122,7 @@ def test_only_a_client_certificate_of_the_authority_and_the_name_gets_in(
     ("text", "cause"),
     [
         ("basic_auth_user:\n  a: b\n", "Did you mean 'basic_auth_users'?"),
-        ("basic_auth_users:\n  ann: hunter2\n", "no bcrypt hash"),
+        ("basic_auth_users:\n  ann: hunter2\n", "not a bcrypt hash"),
         ("basic_auth_users:\n\tann: hunter2\n", "not YAML"),
         ("basic_auth_users: [hunter2]\n", "key: value"),
         ("tls_server_config:\n  cert_file: a.crt\n", "both cert_file and key_file"),
