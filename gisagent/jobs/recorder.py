@@ -33,7 +33,9 @@ from gisagent.util.threads import finishes, in_background
 CHECKPOINT_SECONDS = 4.0
 # The first round also starts the child that reads the driver.
 FIRST_ROUND_SECONDS = 10.0
-LAST_ROUND_SECONDS = 5.0
+LAST_ROUND_SECONDS, _SHORTEST_ROUND_SECONDS = 5.0, 0.5
+# Of the time that a job waits at its end, this much is kept for writing the record.
+_REPORTING_SECONDS = 1.0
 # For DCGM's group and statistics: before the first reading, and after the last.
 DCGM_START_SECONDS, DCGM_FINISH_SECONDS = 5.0, 10.0
 # An engine that takes longer than this is in trouble, and our own figures go ahead of it.
@@ -158,16 +160,20 @@ class Recorder:
         complete: bool = True,
         judge: Judge | None = None,
         without_dcgm: Callable[[Report], None] | None = None,
+        awaited_until: float = math.inf,
     ) -> Report:
         """Read the counters again and write the record. A second call gives the same report.
 
         If DCGM is slow, the record is first written without its statistics, and is given to
-        ``without_dcgm``.
+        ``without_dcgm``. ``awaited_until``: when the job stops waiting, on the monotonic clock.
+        Slurm may then kill us, so a silent card is given up in time.
         """
         self._stopping.set()
         with self._round_lock:
             if self._final is None:
-                self._publish(self._round(everything=True, wait=LAST_ROUND_SECONDS))
+                left = awaited_until - _REPORTING_SECONDS - time.monotonic()
+                wait = min(max(left, _SHORTEST_ROUND_SECONDS), LAST_ROUND_SECONDS)
+                self._publish(self._round(everything=True, wait=wait))
 
                 def report(dcgm: DcgmStatistics | None = None) -> Report:
                     with self._totals_lock:

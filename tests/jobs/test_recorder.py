@@ -151,6 +151,20 @@ def test_a_file_system_that_hangs_stops_neither_the_readings_nor_the_end(card, s
     thaw.set()
 
 
+@pytest.mark.parametrize(("left", "most"), [(3, 2), (-1, 0.5), (60, 5)])
+def test_the_last_reading_ends_before_the_job_stops_waiting(card, start, monkeypatch, left, most):
+    recorder, waits = start(card.uuid), []
+    snapshot = recorder._node.snapshot
+
+    def noting(*uuids, **options):
+        waits.append(options["wait"])
+        return snapshot(*uuids, **options)
+
+    monkeypatch.setattr(recorder._node, "snapshot", noting)
+    assert recorder.stop(awaited_until=time.monotonic() + left).job.complete
+    assert 0.5 <= waits[-1] <= most
+
+
 def test_after_kill_9_the_record_opens_marked_incomplete_whatever_the_interval(node):
     program = """if True:
         import pathlib, sys

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import math
 import os
 import signal
 import socket
@@ -46,6 +47,8 @@ class Role:
     gpu_count: int | None = None
     # True for `job run` without --pin, whose selector does not steer the command.
     could_pin: bool = False
+    # How long `job run` waits for the record, once the command has ended.
+    awaited_seconds: float = math.inf
 
 
 def record(plan: Plan, starter: Channel, role: Role) -> None:
@@ -117,7 +120,12 @@ def _finish(
         starter.send(messages.Finished(summary))
 
     # A job does not wait for a slow DCGM engine. Its statistics are added to the files later.
-    report = recorder.stop(exit_code=ending.exit_code, signal=ending.signal, without_dcgm=publish)
+    report = recorder.stop(
+        exit_code=ending.exit_code,
+        signal=ending.signal,
+        without_dcgm=publish,
+        awaited_until=time.monotonic() + role.awaited_seconds,
+    )
     publish(report)
     if caller:
         _reply(caller, report, stopped=True)

@@ -130,6 +130,8 @@ def _naming_low_limits(say: Say) -> Say:
 def _start_recorder(
     plan: Plan, job_lives: Callable[[], bool], all_nodes: bool, pinned: bool, say: Say
 ) -> RecorderProcess:
+    awaited = _patience(LAST_READING_SECONDS)
+
     def work(starter: Channel) -> None:
         from gisagent.node import spawn
 
@@ -146,7 +148,8 @@ def _start_recorder(
 
             record_all_nodes(plan, starter, Role(job_lives))
         else:
-            role = Role(job_lives, listen_for_show(plan.settings), could_pin=not pinned)
+            listener = listen_for_show(plan.settings)
+            role = Role(job_lives, listener, could_pin=not pinned, awaited_seconds=awaited)
             record(plan, starter, role)
 
     return RecorderProcess(work, plan.job.id, lambda text: say("warning", text))
