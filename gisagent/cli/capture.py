@@ -8,12 +8,11 @@ import typer
 import yaml
 
 from gisagent.cli.options import NODE, Json, options
-from gisagent.cli.output import say, warn, writable_file
+from gisagent.cli.output import say, warn, writable_file, write_file
 from gisagent.mapping.select import require_driver
 from gisagent.node.capture import capture
 from gisagent.node.node import Node
 from gisagent.settings import Settings
-from gisagent.util.files import replace_file
 
 
 @options(*NODE)
@@ -43,5 +42,5 @@ def command(
     if output is None:
         print(text, end="")
     else:
-        replace_file(output, text)
+        write_file(output, text)
         say("note", f"try it with: gisagent list --simulate-node {output}")

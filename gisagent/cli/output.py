@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gisagent.util.errors import UnavailableError, UsageError
+from gisagent.util.files import replace_file
 from gisagent.util.text import printable
 
 
@@ -77,6 +78,14 @@ def writable_file(path: Path) -> Path:
             f"cannot write a file at {printable(str(path))}. Name a file in a folder that exists."
         )
     return path
+
+
+def write_file(path: Path, text: str) -> None:
+    """Write a file that the user named. As with the shell's >, a link or a private mode stays."""
+    if path.is_symlink():
+        path.write_text(text, "utf-8", "backslashreplace")
+    else:
+        replace_file(path, text, mode=path.stat().st_mode & 0o777 if path.exists() else 0o666)
 
 
 def print_json(value: object) -> None:

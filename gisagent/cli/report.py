@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gisagent.cli.options import Json, options
-from gisagent.cli.output import warn, writable_file
+from gisagent.cli.output import warn, writable_file, write_file
 from gisagent.jobs.identity import parse_job_id
 from gisagent.model.job_info import shown_id
 from gisagent.model.report import Report
@@ -22,7 +22,6 @@ from gisagent.reports.spreadsheet import series_as_csv
 from gisagent.settings import Settings
 from gisagent.util import parsers
 from gisagent.util.errors import UsageError
-from gisagent.util.files import replace_file
 from gisagent.util.text import printable, quoted
 from gisagent.util.times import parse_since
 
@@ -90,7 +89,7 @@ def command(
         _warn_of(jobs, lambda report: render.caveats(report, chosen))
         text = render.render_jobs(jobs, chosen, settings.outlier_percent)
     if file:
-        replace_file(file, text)
+        write_file(file, text)
     else:
         print(text, end="", flush=True)
 

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from gisagent.cli.output import write_file
 from gisagent.model.report_results import Reason, Verdict
 from gisagent.records.store import write_record
 from gisagent.reports.render import FORMATS, render
@@ -216,6 +217,16 @@ def test_no_csv_cell_is_a_formula_where_a_spreadsheet_splits_at_another_separato
 def test_a_report_goes_to_a_file_in_the_format_of_its_suffix(show, tmp_path, name, flags, start):
     assert show([record()], "-o", tmp_path / name, *flags) == ""
     assert (tmp_path / name).read_text().lower().startswith(start)
+
+
+def test_a_report_goes_through_a_link_and_leaves_a_private_file_private(show, tmp_path):
+    page, link = tmp_path / "page.html", tmp_path / "latest.html"
+    page.touch(0o600)
+    link.symlink_to(page)
+    show([record()], "-o", link)
+    assert link.is_symlink() and page.read_text().lower().startswith("<!doctype")
+    write_file(page, "again")
+    assert (page.read_text(), page.stat().st_mode & 0o777) == ("again", 0o600)
 
 
 def test_a_report_never_replaces_a_record_or_a_folder(tmp_path):
