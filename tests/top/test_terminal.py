@@ -119,7 +119,7 @@ def test_an_error_is_printed_after_the_terminal_is_restored(simulate, terminal):
     simulate({**ONE_CARD, "faults": [{"kind": "no_driver"}]})
     top = terminal(TOP)
     assert top.exit_code() == 3
-    top.until("error: no source sees a GPU")
+    top.until("error: no GPU was found")
     assert top.restored()
     assert top.raw.rfind(b"\x1b[?1049l") < top.raw.index(b"error:")
 
