@@ -90,6 +90,8 @@ def why_none(gpu_map: GpuMap) -> str:
         )
     elif not any(gpu.index.cuda is not None for gpu in gpu_map.devices()):
         step = "Ask Slurm for one, with --gpus 1." if in_slurm_job() else "Unset it to use one."
+        if job_gpu_indices(os.environ):
+            step = "Leave it as Slurm sets it: your job may number its GPUs from 0."
         return f"{shown_variable(gpu_map)} hides every GPU. {step}"
     return (
         f"it is not certain which GPUs are your Slurm job's. Leave {VISIBLE} as Slurm sets it, "

@@ -255,6 +255,7 @@ def test_a_slice_is_free_beside_a_busy_one_and_is_chosen_only_alone(simulate):
         ({CVD: ""}, "hides every GPU"),
         ({"GISAGENT_SIMULATE_VISIBLE": "0"}, "it is hidden"),
         ({"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0", CVD: "0"}, "not in your job; yours is"),
+        ({"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0", CVD: "5"}, "Leave it as Slurm sets it"),
     ],
 )
 def test_a_named_card_must_be_the_callers(node, monkeypatch, variables, cause):
