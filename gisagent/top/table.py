@@ -109,6 +109,8 @@ class Table:
     def _bars(self, card: GpuView, column: Column, count: int) -> str:
         past, signs = card.history.get(column.key, ())[-count:], self._look.bars
         top = card.values.get(column.top) if isinstance(column.top, str) else column.top
+        if top is None and not card.values:
+            return ""  # Its limit went with its readings, and an idle past would look full.
         # Without a known limit, the highest bar is the highest value in sight.
         span = (top or max(filter(None, past), default=0)) - column.bottom or 1
         last = len(signs) - 1

@@ -232,3 +232,8 @@ def test_a_bar_is_a_mean_and_time_without_readings_is_a_gap():
         bars = history.add(bar, values)
     assert bars == {"x": (0.5, None, None, 1), "y": (2,)}
     assert history.add(10**9, {"x": 3})["x"] == (*[None] * (MAX_BARS - 1), 3)
+
+
+def test_a_card_without_readings_does_not_show_its_idle_past_as_full_power():
+    silent = card(values={}, history={"power_watts": (30, 30), "utilization_ratio": (0, 0)})
+    assert re.findall("[▁-▇]+", single_frame(view_of(silent), 80, PLAIN)) == ["▁▁"]
