@@ -44,7 +44,7 @@ def count(text: str) -> int:
 
 def positive_count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text) or not int(text):
-        raise UsageError(f"{quoted(text)} will not do. Write a whole number from 1 up.")
+        raise UsageError(f"{quoted(text)} is not valid. Write a whole number from 1 up.")
     return int(text)
 
 
