@@ -1,4 +1,4 @@
-"""Fields that a host engine does not know."""
+"""Fields that a host engine does not know, or trips over."""
 
 from contextlib import closing
 
@@ -20,3 +20,10 @@ def test_an_engine_is_asked_only_once_for_a_field_that_it_does_not_know(simulate
         for gpu_id in (0, 1):
             assert connection.read(gpu_id, [155, 2_500], live=True).keys() == {155}
     assert asked == [[155, 2_500], [155]]
+
+
+def test_a_field_of_the_node_costs_no_other_field_of_a_live_read(simulate):
+    node = simulate({"cards": [{"model": "h100"}], "dcgm": {"version": "4.2.3"}})
+    modules = SimulatedBindings(node.simulation).load()
+    with closing(Connection(modules, LOCAL_ENGINE)) as connection:
+        assert connection.read(0, [310, 4], live=True) == {310: 0, 4: 1}

@@ -26,6 +26,8 @@ _MAX_FIELD_GROUPS, _MAX_FIELDS, _MAX_ENTITIES = 64, 128, 64
 _PROFILING = range(1001, 1100)
 _POWER_CAP_BIT = 0x4
 _NVML_INDEX = 52
+_OF_THE_NODE, _READ_IN_ONE_CALL = range(1, 7), (300, 301, *range(310, 314))
+_GENERIC_ERROR = -3
 _HEARTBEAT_FLAG, _NO_GROUP = 0x20, 0x7FFFFFFA
 
 
@@ -91,8 +93,7 @@ class Agent:
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
         self.dcgm_fields = fields_module()
-        version = EmbeddedEngine(simulation).version
-        if tuple(map(int, version.split("."))) >= (4, 4, 2):
+        if _release(EmbeddedEngine(simulation).version) >= (4, 4, 2):
             self.dcgmDiagSendHeartbeat = _Handle.wait_for_engine
 
     def dcgmInit(self) -> None:
@@ -137,6 +138,9 @@ class Agent:
         )
         with handle.tables():
             cards = handle.engine.cards()
+        if live and numbers[-1] in _OF_THE_NODE and _release(handle.engine.version) < (4, 5, 3):
+            # DCGM then forgets the fields that NVML reads in one call, and its library counts.
+            _require(set(numbers).isdisjoint(_READ_IN_ONE_CALL), _GENERIC_ERROR)
         replies = []
         for entity in entities:
             kind, number = entity.entityGroupId, entity.entityId
@@ -348,6 +352,10 @@ class Agent:
             str(gpu_id): len(self._simulation.faults("xid", cards[gpu_id].uuid))
             for gpu_id in handle.group(group)["gpus"]
         }
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
 
 
 def _profiling_fields(card: Card) -> range:

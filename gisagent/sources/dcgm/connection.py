@@ -235,7 +235,9 @@ class Connection:
     def _latest(
         self, entities: Sequence[EntityId], field_ids: Sequence[int], flags: int
     ) -> list[Any]:
-        asked = [number for number in field_ids if number not in self._unknown_fields]
+        # The node's own fields have the lowest IDs. Up to DCGM 4.5.2, a live read fails as a whole
+        # if it ends with one of them.
+        asked = sorted(number for number in field_ids if number not in self._unknown_fields)
         if not asked:
             return []
         pairs = [self._structs.c_dcgmGroupEntityPair_t() for _ in entities]
