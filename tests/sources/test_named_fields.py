@@ -95,3 +95,14 @@ def test_many_fields_are_split_and_cut_no_other_users_samples(simulate, watch, v
     answer = watch(node, *many, modules=(agent, structs)).read()
     assert list(answer.values.values()) == [{"DCGM_FI_DEV_EXTRA_1899": 7}]
     assert (answer.skipped, kept) == ({}, [keep] * 3)
+
+
+def test_more_profiling_fields_than_fit_in_one_watch_are_all_read(simulate, watch):
+    node = simulate({"cards": [{"model": "h200"}], "dcgm": {}})
+    agent, structs = SimulatedBindings(node.simulation).load()
+    many = {f"DCGM_FI_PROF_EXTRA_{number}": number for number in range(1_020, 1_097)}
+    vars(agent.dcgm_fields).update(many)
+    node.simulation.inject("dcgm_value", field=1_096, value=7)
+    answer = watch(node, DECODER, *many, modules=(agent, structs)).read()
+    assert answer.skipped == {}
+    assert list(answer.values.values()) == [{DECODER: 0, "DCGM_FI_PROF_EXTRA_1096": 7}]

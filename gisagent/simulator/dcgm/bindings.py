@@ -23,7 +23,7 @@ from gisagent.util.errors import UnavailableError
 
 _CALL_TIMEOUT_SECONDS = 60
 _MAX_FIELD_GROUPS, _MAX_FIELDS, _MAX_ENTITIES = 64, 128, 64
-_PROFILING = range(1001, 1100)
+_PROFILING, _MAX_PROFILING_FIELDS = range(1001, 1100), 64
 _POWER_CAP_BIT = 0x4
 _NVML_INDEX = 52
 _OF_THE_NODE, _READ_IN_ONE_CALL = range(1, 7), (300, 301, *range(310, 314))
@@ -241,6 +241,7 @@ class Agent:
             tables.field_groups[fields]["keep"] = keep
         profiles = not self._simulation.faults("dcgm_no_profiling")
         profiling, members = set(numbers).intersection(_PROFILING), handle.group(group)
+        _require(len(profiling) <= _MAX_PROFILING_FIELDS, _GENERIC_ERROR)
         _require(profiles or not profiling, errors.NO_MODULE)
         refused = (fault.details.get("field") for fault in self._simulation.faults("dcgm_no_watch"))
         _require(set(numbers).isdisjoint(refused), errors.NOT_SUPPORTED)

@@ -13,7 +13,7 @@ from gisagent.sources.dcgm.entities import Entities
 from gisagent.sources.dcgm.errors import DcgmError
 
 # DCGM's limits on one call and one group. Each value of a reply takes 4 KB.
-_MAX_FIELDS, _MAX_ENTITIES, _MAX_VALUES = 128, 64, 384
+_MAX_FIELDS, _MAX_PROFILING_FIELDS, _MAX_ENTITIES, _MAX_VALUES = 128, 64, 64, 384
 # Only the latest value is read, and the engine holds the others in memory.
 _KEEP_SECONDS = 600
 _SWITCH_IDS = range(700, 900)
@@ -141,8 +141,9 @@ class NamedWatch:
         links = _of(parts, "card_link")
         whole = {entity: key for entity, key in parts.items() if entity not in links}
         for members in (whole, links):
-            if ids := offered & {n for e in members for n in self._ids.get(e.kind, ())}:
-                self._watch(members, sorted(ids), self._profiling_groups)
+            ids = offered & {n for e in members for n in self._ids.get(e.kind, ())}
+            for numbers in _chunks(sorted(ids), _MAX_PROFILING_FIELDS):
+                self._watch(members, numbers, self._profiling_groups)
 
     def _watch(self, members: Entities, ids: list[int], undo: contextlib.ExitStack) -> None:
         connection = self.connection
