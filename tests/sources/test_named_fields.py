@@ -106,3 +106,16 @@ def test_more_profiling_fields_than_fit_in_one_watch_are_all_read(simulate, watc
     answer = watch(node, DECODER, *many, modules=(agent, structs)).read()
     assert answer.skipped == {}
     assert list(answer.values.values()) == [{DECODER: 0, "DCGM_FI_PROF_EXTRA_1096": 7}]
+
+
+def test_a_broken_switch_costs_no_other_its_values_and_is_read_once_it_recovers(simulate, watch):
+    node = simulate({"cards": [{}], "dcgm": {"nvswitches": 3}})
+    node.simulation.inject("dcgm_bad_switch", switch=9)
+    heat = "DCGM_FI_DEV_NVSWITCH_TEMPERATURE_CURRENT"
+    watching = watch(node, heat)
+    answer = watching.read()
+    assert {switch.device for switch in answer.values} == {"8", "10"}
+    assert answer.skipped == {heat: "is not read for a switch that DCGM refuses to watch."}
+    node.simulation.clear_fault("dcgm_bad_switch")
+    assert {switch.device for switch in watching.read().values} == {"8", "9", "10"}
+    assert HostEngine(node.simulation).groups() == {}

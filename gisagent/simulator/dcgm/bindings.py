@@ -11,7 +11,7 @@ from typing import Any
 from gisagent.simulator.dcgm.diag import diag_reply
 from gisagent.simulator.dcgm.engine import BUILT_IN_GROUPS, EmbeddedEngine, HostEngine, Tables
 from gisagent.simulator.dcgm.entities import Entities
-from gisagent.simulator.dcgm.fields import GPU, fields_module
+from gisagent.simulator.dcgm.fields import GPU, SWITCH, fields_module
 from gisagent.simulator.dcgm.statistics import Watch, usage
 from gisagent.simulator.dcgm.structs import DCGMError, Struct, structs_module
 from gisagent.simulator.dcgm.values import card_values, reply
@@ -199,6 +199,8 @@ class Agent:
         self, handle: _Handle, group: ctypes.c_void_p, kind: int, number: int
     ) -> None:
         _require(Entities(handle.engine).values(kind, number) is not None, errors.BAD_PARAMETER)
+        sick = {fault.details.get("switch") for fault in self._simulation.faults("dcgm_bad_switch")}
+        _require(kind != SWITCH or number not in sick, errors.BAD_PARAMETER)
         with handle.tables() as tables:
             row = _row(tables.groups, group.value, errors.NO_SUCH_GROUP)
             row.setdefault("others", []).append([kind, number])

@@ -164,12 +164,16 @@ class Connection:
         group = self._empty_group(name, undo)
         # Our group must not be the one that makes another user's `dcgmi group -l` overflow.
         self.require_listable_groups()
-        for kind, entity_id in entities:
-            if kind == GPU_ENTITY:
-                self.call("GroupAddDevice", group, entity_id)
-            else:
-                self.call("GroupAddEntity", group, kind, entity_id)
+        for entity in entities:
+            self.add_to_group(group, entity)
         return group
+
+    def add_to_group(self, group: Any, entity: EntityId) -> None:
+        kind, entity_id = entity
+        if kind == GPU_ENTITY:
+            self.call("GroupAddDevice", group, entity_id)
+        else:
+            self.call("GroupAddEntity", group, kind, entity_id)
 
     def require_listable_groups(self) -> None:
         """Raise TABLE_FULL if there are over 64 groups.

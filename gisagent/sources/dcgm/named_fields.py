@@ -3,7 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gisagent.model.dcgm_fields import NODE, Entity, EntityKind, NamedValues
 from gisagent.sources.dcgm import entities
@@ -16,6 +16,7 @@ from gisagent.sources.dcgm.errors import DcgmError
 _MAX_FIELDS, _MAX_PROFILING_FIELDS, _MAX_ENTITIES, _MAX_VALUES = 128, 64, 64, 384
 # Only the latest value is read, and the engine holds the others in memory.
 _KEEP_SECONDS = 600
+_GROUP_NAME = "gisagent-fields"
 _SWITCH_IDS = range(700, 900)
 _COMPUTE_CAPABILITY, _HOPPER = 63, 9 << 16
 _KINDS: dict[int, tuple[EntityKind, ...]] = {
@@ -50,12 +51,14 @@ class NamedWatch:
         self._entities: Entities = {}
         # Each watch that the engine took: its entities and its fields.
         self._watches: list[tuple[Entities, list[int]]] = []
+        # What the engine took into no group, and may take later.
+        self._refused: set[EntityId] = set()
         self._profiling_groups = contextlib.ExitStack()
         for name in names:
             self._add(name)
 
     def read(self) -> NamedValues:
-        if (present := self._find_entities()) != self._entities:
+        if (present := self._find_entities()) != self._entities or self._any_recovered():
             self._watch_all(present)
             self._entities = present
         values: defaultdict[Entity, dict[str, float | str]] = defaultdict(dict)
@@ -112,7 +115,7 @@ class NamedWatch:
 
     def _watch_all(self, present: Entities) -> None:
         self.remove()
-        self._entities, self._watches = {}, []
+        self._entities, self._watches, self._refused = {}, [], set()
         for kind, ids in self._ids.items():
             members = _of(present, kind)
             if not members and kind != "instance":
@@ -149,7 +152,11 @@ class NamedWatch:
         connection = self.connection
         try:
             with contextlib.ExitStack() as attempt:
-                group = connection.create_group_of("gisagent-fields", members.values(), attempt)
+                group = connection.create_group_of(_GROUP_NAME, (), attempt)
+                refused = {e: key for e, key in members.items() if not self._joins(group, key)}
+                self._leave_out(refused, ids)
+                if refused == members:
+                    return
                 stop = connection.watch_every(self._seconds, group, ids, _KEEP_SECONDS, attempt)
                 if ids[0] in PROFILING_IDS:
                     attempt.callback(stop)
@@ -165,6 +172,31 @@ class NamedWatch:
                 self._watch(members, half, undo)
         else:
             self._watches.append((members, ids))
+
+    def _joins(self, group: Any, key: EntityId) -> bool:
+        """DCGM lists a switch or an adapter that reports an error, but takes it into no group."""
+        try:
+            self.connection.add_to_group(group, key)
+        except DcgmError as error:
+            if not error.refuses_request:
+                raise
+            return False
+        return True
+
+    def _leave_out(self, refused: Entities, ids: list[int]) -> None:
+        for entity, key in refused.items():
+            kind = entity.kind.replace("_", " ")
+            self._skip(set(ids), f"is not read for a {kind} that DCGM refuses to watch.")
+            # A link is refused for its ID, and the engine would log each new try.
+            if key[0] != entities.LINK:
+                self._refused.add(key)
+
+    def _any_recovered(self) -> bool:
+        if not self._refused:
+            return False
+        with contextlib.ExitStack() as undo:
+            group = self.connection.create_group_of(_GROUP_NAME, (), undo)
+            return any(self._joins(group, key) for key in self._refused)
 
     def _skip(self, ids: set[int], reason: str) -> None:
         self._skipped.update({name: reason for number in ids for name in self._names[number]})
