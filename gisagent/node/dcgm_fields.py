@@ -20,6 +20,8 @@ class NamedFields:
     def __init__(self, dcgm: DcgmClient, names: Sequence[str], interval: float) -> None:
         self._dcgm, self._names = dcgm, tuple(names)
         self._seconds = max(interval, LEAST_SECONDS)
+        # With rounds far apart, an answer that waits for the next one would be stale.
+        self._seldom = 2 * interval > LEAST_SECONDS
         self._call: Future[NamedValues] | None = None
         self._asked_at = self._answered_at = -math.inf
         self._latest: NamedValues | None = None
@@ -32,9 +34,7 @@ class NamedFields:
         # A little early, or a jitter in the caller's ticks would skip a whole one.
         due = now - self._asked_at >= self._seconds * 0.98
         if due and self._call is None and self._dcgm.connected:
-            # With rounds far apart, an answer that waits for the next one would be stale.
-            seldom = self._seconds > LEAST_SECONDS
-            patience = _FIRST_WAIT_SECONDS if seldom or self._asked_at == -math.inf else 0
+            patience = _FIRST_WAIT_SECONDS if self._seldom or self._asked_at == -math.inf else 0
             self._asked_at = now
             self._call = self._dcgm.submit("named", "read_named", self._names, self._seconds)
         if self._call and finishes(self._call, now + patience):

@@ -1,10 +1,13 @@
 """Any of DCGM's fields, by name, through the real adapter."""
 
+from concurrent.futures import Future
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from gisagent.model.dcgm_fields import Entity
+from gisagent.node import dcgm_fields
 from gisagent.node.dcgm import LOCAL_ENGINE
 from gisagent.simulator.dcgm.bindings import SimulatedBindings
 from gisagent.simulator.dcgm.engine import HostEngine
@@ -119,3 +122,22 @@ def test_a_broken_switch_costs_no_other_its_values_and_is_read_once_it_recovers(
     node.simulation.clear_fault("dcgm_bad_switch")
     assert {switch.device for switch in watching.read().values} == {"8", "9", "10"}
     assert HostEngine(node.simulation).groups() == {}
+
+
+@pytest.mark.parametrize("interval", [10, 30])
+def test_with_rounds_far_apart_each_round_has_an_answer_of_its_own(monkeypatch, interval):
+    clock = SimpleNamespace(now=0.0)
+
+    def finishes(call, deadline):
+        """The engine answers in 0.1 s."""
+        asked_at = vars(call).setdefault("asked_at", clock.now)
+        if deadline >= asked_at + 0.1:
+            call.set_result(asked_at)
+        return call.done()
+
+    monkeypatch.setattr(dcgm_fields, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(dcgm_fields, "finishes", finishes)
+    client = SimpleNamespace(connected=True, submit=lambda *_: Future())
+    source = dcgm_fields.NamedFields(client, [SLICES], interval)
+    for clock.now in range(0, 4 * interval, interval):
+        assert source.poll() == clock.now
