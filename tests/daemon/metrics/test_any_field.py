@@ -250,6 +250,23 @@ def test_health_and_clock_events_follow_the_card_and_a_lost_one_fails(simulate, 
     assert all(value for value, _ in results(scrape, sick).values())
 
 
+def test_a_lost_cards_xid_series_keeps_the_labels_that_were_read_from_it(simulate, export):
+    node = simulate({"cards": [{"model": "h100"}] * 2})
+    uuid, brand = node.cards[0].uuid, "DCGM_FI_DEV_BRAND"
+    labels = f"{brand}, label", "DCGM_FI_DEV_ECC_CURRENT, label"
+    exporter = export(node, TEMPERATURE, counters.LAST_XID, *labels)
+    exporter.until(lambda scrape: scrape.all(counters.LAST_XID, UUID=uuid))
+    node.simulation.inject("xid", uuid, code=79)
+
+    def series(scrape):
+        return scrape.all(counters.LAST_XID, UUID=uuid, err_code="79", **{brand: "NVIDIA"})
+
+    (before,) = series(exporter.until(series))
+    node.simulation.inject("lost", uuid)
+    after = exporter.until(lambda s: series(s) and not s.all(TEMPERATURE, UUID=uuid))
+    assert series(after)[0].labels == before.labels
+
+
 def test_the_worst_problem_sets_a_watch_and_unknown_health_passes_nothing():
     def problem(code, severity):
         return Problem(code, severity, "", "")

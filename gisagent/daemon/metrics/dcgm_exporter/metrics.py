@@ -54,6 +54,9 @@ class DcgmExporter:
         self._dcgm_ids: dict[str, int] = {}
         # Each card as it last answered, and its number then.
         self._last_served: dict[str, tuple[int, Gpu]] = {}
+        self._read_labels = [c for c in chosen if _is_read_label(c)]
+        # By a card's UUID. Kept while it is silent, so that its XID and health stay one series.
+        self._last_labels: dict[str, dict[str, float | str]] = {}
         self._nvlink = NvlinkRates()
         self._clock_events = ClockEvents()
         self._counts_clock_events = any(c.field == counters.CLOCK_EVENTS for c in chosen)
@@ -65,6 +68,7 @@ class DcgmExporter:
     def observe(self, state: NodeState) -> None:
         self._dcgm_ids = self._ids(state)
         self._last_served = self._last_served | self._answering(state)
+        self._remember_labels(state)
         self._nvlink.add(state.samples)
         if self._counts_clock_events:
             self._clock_events.add(state.card_samples)
@@ -107,6 +111,12 @@ class DcgmExporter:
             names = tuple({name: None for labels, _ in series for name in labels})
             rows = [(*(labels.get(n, ABSENT) for n in names), value) for labels, value in series]
             yield Metric(counter.name, kind, names, counter.help, tuple(rows))
+
+    def _remember_labels(self, state: NodeState) -> None:
+        for uuid, card in state.cards.items() if self._read_labels else ():
+            read = {c.name: self._value(c.field, state, card, card) for c in self._read_labels}
+            known = {name: value for name, value in read.items() if value is not None}
+            self._last_labels[uuid] = self._last_labels.get(uuid, {}) | known
 
     def _ids(self, state: NodeState) -> dict[str, int]:
         """DCGM's IDs are remembered, so that an engine's restart does not relabel every series."""
@@ -153,7 +163,10 @@ class DcgmExporter:
         pairs |= self._host_labels(state)
         for label in filter(self._from_dcgm.is_label, self._chosen):
             if label.field in counters.KNOWN:
-                pairs[label.name] = _label(self._value(label.field, state, card, gpu))
+                value = self._value(label.field, state, card, gpu)
+                if value is None and card.uuid not in state.samples:
+                    value = self._last_labels.get(card.uuid or "", {}).get(label.name)
+                pairs[label.name] = _label(value)
             else:
                 pairs[label.name] = _label(
                     self._from_dcgm.of_gpu(label.name, card, gpu, label=True)
@@ -266,6 +279,12 @@ _FACTS: dict[str, Callable[[NodeState, Gpu], int | str | None]] = {
     "DCGM_FI_DEV_SERIAL": lambda _, card: card.serial,
     "DCGM_FI_DEV_VBIOS_VERSION": lambda _, card: card.vbios,
 }
+
+
+def _is_read_label(counter: counters.Counter) -> bool:
+    """Whether it is a label that comes from a card's sample."""
+    from_sample = counter.field in counters.KNOWN and counter.field not in _FACTS
+    return from_sample and counter.kind == counters.LABEL
 
 
 def _label(value: float | str | None) -> object:
