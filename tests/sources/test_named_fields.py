@@ -1,10 +1,13 @@
 """Any of DCGM's fields, by name, through the real adapter."""
 
+from concurrent.futures import Future
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from gisagent.model.dcgm_fields import Entity
+from gisagent.node import dcgm_fields
 from gisagent.node.dcgm import LOCAL_ENGINE
 from gisagent.simulator.dcgm.bindings import SimulatedBindings
 from gisagent.simulator.dcgm.engine import HostEngine
@@ -95,3 +98,46 @@ def test_many_fields_are_split_and_cut_no_other_users_samples(simulate, watch, v
     answer = watch(node, *many, modules=(agent, structs)).read()
     assert list(answer.values.values()) == [{"DCGM_FI_DEV_EXTRA_1899": 7}]
     assert (answer.skipped, kept) == ({}, [keep] * 3)
+
+
+def test_more_profiling_fields_than_fit_in_one_watch_are_all_read(simulate, watch):
+    node = simulate({"cards": [{"model": "h200"}], "dcgm": {}})
+    agent, structs = SimulatedBindings(node.simulation).load()
+    many = {f"DCGM_FI_PROF_EXTRA_{number}": number for number in range(1_020, 1_097)}
+    vars(agent.dcgm_fields).update(many)
+    node.simulation.inject("dcgm_value", field=1_096, value=7)
+    answer = watch(node, DECODER, *many, modules=(agent, structs)).read()
+    assert answer.skipped == {}
+    assert list(answer.values.values()) == [{DECODER: 0, "DCGM_FI_PROF_EXTRA_1096": 7}]
+
+
+def test_a_broken_switch_costs_no_other_its_values_and_is_read_once_it_recovers(simulate, watch):
+    node = simulate({"cards": [{}], "dcgm": {"nvswitches": 3}})
+    node.simulation.inject("dcgm_bad_switch", switch=9)
+    heat = "DCGM_FI_DEV_NVSWITCH_TEMPERATURE_CURRENT"
+    watching = watch(node, heat)
+    answer = watching.read()
+    assert {switch.device for switch in answer.values} == {"8", "10"}
+    assert answer.skipped == {heat: "is not read for a switch that DCGM refuses to watch."}
+    node.simulation.clear_fault("dcgm_bad_switch")
+    assert {switch.device for switch in watching.read().values} == {"8", "9", "10"}
+    assert HostEngine(node.simulation).groups() == {}
+
+
+@pytest.mark.parametrize("interval", [10, 30])
+def test_with_rounds_far_apart_each_round_has_an_answer_of_its_own(monkeypatch, interval):
+    clock = SimpleNamespace(now=0.0)
+
+    def finishes(call, deadline):
+        """The engine answers in 0.1 s."""
+        asked_at = vars(call).setdefault("asked_at", clock.now)
+        if deadline >= asked_at + 0.1:
+            call.set_result(asked_at)
+        return call.done()
+
+    monkeypatch.setattr(dcgm_fields, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(dcgm_fields, "finishes", finishes)
+    client = SimpleNamespace(connected=True, submit=lambda *_: Future())
+    source = dcgm_fields.NamedFields(client, [SLICES], interval)
+    for clock.now in range(0, 4 * interval, interval):
+        assert source.poll() == clock.now

@@ -11,7 +11,7 @@ from typing import Any
 from gisagent.simulator.dcgm.diag import diag_reply
 from gisagent.simulator.dcgm.engine import BUILT_IN_GROUPS, EmbeddedEngine, HostEngine, Tables
 from gisagent.simulator.dcgm.entities import Entities
-from gisagent.simulator.dcgm.fields import GPU, fields_module
+from gisagent.simulator.dcgm.fields import GPU, SWITCH, fields_module
 from gisagent.simulator.dcgm.statistics import Watch, usage
 from gisagent.simulator.dcgm.structs import DCGMError, Struct, structs_module
 from gisagent.simulator.dcgm.values import card_values, reply
@@ -23,9 +23,11 @@ from gisagent.util.errors import UnavailableError
 
 _CALL_TIMEOUT_SECONDS = 60
 _MAX_FIELD_GROUPS, _MAX_FIELDS, _MAX_ENTITIES = 64, 128, 64
-_PROFILING = range(1001, 1100)
+_PROFILING, _MAX_PROFILING_FIELDS = range(1001, 1100), 64
 _POWER_CAP_BIT = 0x4
 _NVML_INDEX = 52
+_OF_THE_NODE, _READ_IN_ONE_CALL = range(1, 7), (300, 301, *range(310, 314))
+_GENERIC_ERROR = -3
 _HEARTBEAT_FLAG, _NO_GROUP = 0x20, 0x7FFFFFFA
 
 
@@ -91,8 +93,7 @@ class Agent:
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
         self.dcgm_fields = fields_module()
-        version = EmbeddedEngine(simulation).version
-        if tuple(map(int, version.split("."))) >= (4, 4, 2):
+        if _release(EmbeddedEngine(simulation).version) >= (4, 4, 2):
             self.dcgmDiagSendHeartbeat = _Handle.wait_for_engine
 
     def dcgmInit(self) -> None:
@@ -137,6 +138,9 @@ class Agent:
         )
         with handle.tables():
             cards = handle.engine.cards()
+        if live and numbers[-1] in _OF_THE_NODE and _release(handle.engine.version) < (4, 5, 3):
+            # DCGM then forgets the fields that NVML reads in one call, and its library counts.
+            _require(set(numbers).isdisjoint(_READ_IN_ONE_CALL), _GENERIC_ERROR)
         replies = []
         for entity in entities:
             kind, number = entity.entityGroupId, entity.entityId
@@ -195,6 +199,8 @@ class Agent:
         self, handle: _Handle, group: ctypes.c_void_p, kind: int, number: int
     ) -> None:
         _require(Entities(handle.engine).values(kind, number) is not None, errors.BAD_PARAMETER)
+        sick = {fault.details.get("switch") for fault in self._simulation.faults("dcgm_bad_switch")}
+        _require(kind != SWITCH or number not in sick, errors.BAD_PARAMETER)
         with handle.tables() as tables:
             row = _row(tables.groups, group.value, errors.NO_SUCH_GROUP)
             row.setdefault("others", []).append([kind, number])
@@ -237,6 +243,7 @@ class Agent:
             tables.field_groups[fields]["keep"] = keep
         profiles = not self._simulation.faults("dcgm_no_profiling")
         profiling, members = set(numbers).intersection(_PROFILING), handle.group(group)
+        _require(len(profiling) <= _MAX_PROFILING_FIELDS, _GENERIC_ERROR)
         _require(profiles or not profiling, errors.NO_MODULE)
         refused = (fault.details.get("field") for fault in self._simulation.faults("dcgm_no_watch"))
         _require(set(numbers).isdisjoint(refused), errors.NOT_SUPPORTED)
@@ -348,6 +355,10 @@ class Agent:
             str(gpu_id): len(self._simulation.faults("xid", cards[gpu_id].uuid))
             for gpu_id in handle.group(group)["gpus"]
         }
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
 
 
 def _profiling_fields(card: Card) -> range:

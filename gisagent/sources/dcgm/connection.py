@@ -164,12 +164,16 @@ class Connection:
         group = self._empty_group(name, undo)
         # Our group must not be the one that makes another user's `dcgmi group -l` overflow.
         self.require_listable_groups()
-        for kind, entity_id in entities:
-            if kind == GPU_ENTITY:
-                self.call("GroupAddDevice", group, entity_id)
-            else:
-                self.call("GroupAddEntity", group, kind, entity_id)
+        for entity in entities:
+            self.add_to_group(group, entity)
         return group
+
+    def add_to_group(self, group: Any, entity: EntityId) -> None:
+        kind, entity_id = entity
+        if kind == GPU_ENTITY:
+            self.call("GroupAddDevice", group, entity_id)
+        else:
+            self.call("GroupAddEntity", group, kind, entity_id)
 
     def require_listable_groups(self) -> None:
         """Raise TABLE_FULL if there are over 64 groups.
@@ -235,7 +239,9 @@ class Connection:
     def _latest(
         self, entities: Sequence[EntityId], field_ids: Sequence[int], flags: int
     ) -> list[Any]:
-        asked = [number for number in field_ids if number not in self._unknown_fields]
+        # The node's own fields have the lowest IDs. Up to DCGM 4.5.2, a live read fails as a whole
+        # if it ends with one of them.
+        asked = sorted(number for number in field_ids if number not in self._unknown_fields)
         if not asked:
             return []
         pairs = [self._structs.c_dcgmGroupEntityPair_t() for _ in entities]
