@@ -22,6 +22,9 @@ POLL_SECONDS = 2.0
 # The first round also starts the child that reads the driver.
 _ROUND_SECONDS = 10.0
 _MOST_LINES = 16
+# The temperature tells that a card answers.
+_READINGS = ("memory_free_bytes", "compute_mode", "temperature_celsius")
+_COMPUTE_PROHIBITED = 1
 
 
 @dataclass(frozen=True)
@@ -99,9 +102,11 @@ def look_at_node(settings: Settings, wanted: Wanted) -> Look:
     # Imported late: `exec` calls this in a child, and never needs the driver's code itself.
     from gisagent.health.check import check_health
     from gisagent.node.node import Node
+    from gisagent.sources.optional_fields import ALL_FIELDS
 
+    fields = {name: replace(ALL_FIELDS[name], optional=False) for name in _READINGS}
     warnings: list[str] = []
-    with Node(settings) as node:
+    with Node(settings, fields=fields) as node:
         node.require_named_engine()
         require_driver(node.map())
         ours = () if job_names_no_gpu(node.map()) else allocation(node.map())
@@ -154,6 +159,8 @@ def _in_use(snapshot: Snapshot, gpu: Gpu, min_free_bytes: int) -> str | None:
         nvml = snapshot.map.sources["nvml"]
         cause = "the driver does not say" if nvml.state == "up" else nvml.reason
         return f"it is unknown whether a process uses it: {cause}"
+    if sample.values.get("compute_mode") == _COMPUTE_PROHIBITED:
+        return "its compute mode is Prohibited"
     if pids := sorted({process.pid for process in sample.processes if process.compute}):
         return f"in use by PID {some(list(map(str, pids)), 4)}"
     free = sample.values.get("memory_free_bytes")
