@@ -1,6 +1,7 @@
 """One recording on a thread of the user's own program."""
 
 import logging
+import math
 import os
 import queue
 import signal
@@ -44,7 +45,7 @@ class ThreadRecorder:
         self._refusal: UsageError | None = None
         self._failure: Exception | None = None
         self._began: float | None = None
-        self._ended, self._ended_by = 0.0, ""
+        self._ended, self._ended_by, self._awaited_until = 0.0, "", math.inf
         self._phases = PhaseTotals()
         self._past_limits = self._missed_a_phase = False
         self._entering = threading.Lock()
@@ -78,7 +79,7 @@ class ThreadRecorder:
 
     def stop(self, patience: float, ended_by: str) -> None:
         if self.is_recording:
-            self._ended_by = ended_by
+            self._ended_by, self._awaited_until = ended_by, time.monotonic() + patience
             self._leave()
             self._finished.wait(patience)
 
@@ -159,7 +160,7 @@ class ThreadRecorder:
             recorder.note(f"The block was ended by {self._ended_by}.")
         if self._past_limits:
             recorder.note(_PAST_PHASE_LIMITS)
-        self._report = recorder.stop()
+        self._report = recorder.stop(awaited_until=self._awaited_until)
         self._finished.set()
 
     def _read_at_phase_ends(self, recorder: Recorder) -> None:

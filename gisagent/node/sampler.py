@@ -18,7 +18,8 @@ from gisagent.node.xids import XidCounts
 from gisagent.util.threads import finishes
 
 UNRESPONSIVE_SECONDS = 6
-_SLOW_CARD_SECONDS = 5
+# Less than the 5 s for which a Slurm hook waits to hear from the daemon.
+_SLOW_CARD_SECONDS = 4
 # How much longer than NVML a round waits for DCGM.
 _DCGM_SECONDS = 0.5
 # A card may pass its power limit for a moment, but never by this factor.
