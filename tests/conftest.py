@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import SimulatedNode
+from tests.support import SimulatedNode, remove_reservations
 from tests.turns import Turns
 
 settings.register_profile(
@@ -89,7 +89,8 @@ def simulate(monkeypatch, tmp_path, short_tmp):
 
     yield start
     for each in nodes:
-        each.remove_reservations()
+        gpus = (gpu for card in each.cards for gpu in (card, *card.slices))
+        remove_reservations(each.settings, [gpu.uuid for gpu in gpus])
 
 
 @pytest.fixture

@@ -72,15 +72,15 @@ class SimulatedNode:
             **{"cwd": self.folder, "text": True, **options},
         )
 
-    def remove_reservations(self):
-        """The kernel would keep this node's semaphores until a reboot."""
-        from gisagent.jobs.launch.reservations import Reservations
 
-        libc, reservations = ctypes.CDLL(None), Reservations(self.settings)
-        gpus = (gpu.uuid for card in self.cards for gpu in (card, *card.slices))
-        for name in ("lock", *gpus):
-            if (found := libc.semget(reservations.key(name), 0, 0)) >= 0:
-                libc.semctl(found, 0, IPC_RMID)
+def remove_reservations(settings, uuids):
+    """The kernel would keep a simulated node's semaphores until a reboot."""
+    from gisagent.jobs.launch.reservations import Reservations
+
+    libc, reservations = ctypes.CDLL(None), Reservations(settings)
+    for name in ("lock", *uuids):
+        if (found := libc.semget(reservations.key(name), 0, 0)) >= 0:
+            libc.semctl(found, 0, IPC_RMID)
 
 
 def check_golden(path, text):

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from gisagent.mapping.allocation import short_name
 from gisagent.model.gpu_map import usual_number
 from gisagent.model.health import Problem
 from gisagent.top.columns import COLUMNS, Column
@@ -18,7 +19,6 @@ _INDENT = " " * 5
 _WIDEST_USER = 12
 # Of a process's line: the indent, its cuda:N, its memory, and the gaps.
 _PROCESS_FIXED = 31
-_BRANDS = ("NVIDIA ", "GeForce ", "Tesla ")
 
 
 class Table:
@@ -33,7 +33,7 @@ class Table:
             1:
         ]:
             columns.pop()
-        longest = max((cells(look.safe(_name(card))) for card in cards), default=0)
+        longest = max((cells(look.safe(short_name(card.gpu))) for card in cards), default=0)
         self._name = max(_NAME, min(longest, _WIDEST_NAME, _NAME + spare))
         # A single frame has no history that could use the room.
         more = max(0, spare - (self._name - _NAME)) * any(card.history for card in cards)
@@ -57,7 +57,7 @@ class Table:
         yield [
             (f"{UNKNOWN if number is None else number:>3}  ", "bold"),
             self._cuda(card),
-            (self._look.fit(_name(card), self._name), "bold"),
+            (self._look.fit(short_name(card.gpu), self._name), "bold"),
             self._readings(card, COLUMNS),
         ]
         yield [
@@ -141,10 +141,3 @@ class Table:
 
     def _widest(self, texts: set[str], most: int) -> int:
         return max(0, min(most, max((cells(self._look.safe(text)) for text in texts), default=0)))
-
-
-def _name(card: GpuView) -> str:
-    name = card.gpu.name or "unknown model"
-    for brand in _BRANDS:
-        name = name.removeprefix(brand)
-    return name

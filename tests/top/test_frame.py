@@ -80,7 +80,7 @@ def test_what_is_unknown_is_never_shown_as_zero_or_as_healthy():
     nothing = GpuView(Gpu(None, None, None), processes=(ProcessView(77),))
     title, *_, numbers, state, process = lines_of(view_of(nothing))
     assert "1 unknown" in title
-    assert numbers.split() == ["-", "-", "unknown", "model", *"------"]
+    assert numbers.split() == ["-", "-", "unknown", *"------"]
     assert state.split() == ["-", "●", "unknown"]
     assert process.split() == ["└", "as", "cuda:?", "-", "-", "77", "-"]
 

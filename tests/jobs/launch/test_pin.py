@@ -1,6 +1,5 @@
 """`exec`, `job run --pin` and `free_gpus()` give a program the right GPUs."""
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -25,7 +24,7 @@ from gisagent.simulator.state import FIRST_MADE_UP_PID
 from gisagent.util import parsers
 from gisagent.util.errors import UnavailableError, UsageError
 from tests.jobs.jobs_support import LOAD, PIPES, finished, uuids
-from tests.support import GISAGENT, eventually
+from tests.support import GISAGENT, eventually, remove_reservations
 from tests.support import gisagent as run
 
 pytestmark = pytest.mark.usefixtures("tidy", "own_semaphores")
@@ -54,16 +53,10 @@ sys.stdin.readline()
 
 @pytest.fixture
 def own_semaphores(isolated):
-    """Removes those of the test's simulated node, which would stay until the next boot."""
+    """`simulate` removes those of its node's cards."""
     yield
     if (settings := load_settings()).simulated:
-        from gisagent.simulator.simulation import Simulation
-
-        cards, libc = Simulation.open(settings).spec.cards, ctypes.CDLL(None)
-        devices = [each.uuid for card in cards for each in (card, *card.slices)]
-        for name in ("lock", *"abcd", *devices):
-            if (found := libc.semget(Reservations(settings).key(name), 0, 0)) >= 0:
-                libc.semctl(found, 0, 0)
+        remove_reservations(settings, "abcd")
 
 
 def reserver(count, uid=0):
@@ -212,6 +205,13 @@ def test_a_failure_that_only_the_daemon_saw_rules_a_card_out(simulate, serve):
     eventually(lambda: states() == ["daemon", "healthy", "healthy"])
     node.simulation.inject("xid", node.cards[0].uuid, code=95)
     eventually(lambda: ids(gisagent.free_gpus()) == [node.cards[1].uuid])
+
+
+def test_a_card_that_admits_no_cuda_program_is_not_free(node):
+    prohibited, exclusive, other = (card.uuid for card in node.cards)
+    node.simulation.inject("reading", prohibited, name="compute_mode", value=1)
+    node.simulation.inject("reading", exclusive, name="compute_mode", value=2)
+    assert {gpu.uuid for gpu in gisagent.free_gpus()} == {exclusive, other}
 
 
 def test_what_is_unknown_is_not_free(node):
