@@ -16,10 +16,13 @@ groups:
         expr: avg without (uuid) (uuid:gisagent_gpu_busy:ratio)
       - record: job_id:gisagent_job_gpu_energy_joules:rate5m
         expr: sum without (instance, uuid) (rate(gisagent_job_gpu_energy_joules_total[5m]))
+      # Time without readings is not idle time. A daemon of the first release has only `held`.
       - record: job_id_uuid:gisagent_job_gpu_busy:ratio_rate5m
         expr: |
-          rate(gisagent_job_gpu_busy_seconds_total[5m])
-            / (rate(gisagent_job_gpu_held_seconds_total[5m]) > 0)
+          rate(gisagent_job_gpu_busy_seconds_total[5m]) / ((
+            rate(gisagent_job_gpu_measured_seconds_total[5m])
+              or rate(gisagent_job_gpu_held_seconds_total[5m])
+          ) > 0)
       # gisagent_gpu_problem, with the card's name and without a fault's later symptoms.
       # New labels would page again, so in this order:
       # 1. A failure that alerts stays the card's only one until it ends.

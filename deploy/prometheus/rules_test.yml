@@ -689,6 +689,13 @@ tests:
         values: 0+60x69
       - series: 'gisagent_job_gpu_busy_seconds_total{instance="n1", job_id="42", uuid="GPU-b"}'
         values: 0+30x69
+      # This one has given no readings, so nobody knows whether it idled.
+      - series: 'gisagent_job_gpu_held_seconds_total{instance="n1", job_id="42", uuid="GPU-c"}'
+        values: 0+60x69
+      - series: 'gisagent_job_gpu_measured_seconds_total{instance="n1", job_id="42", uuid="GPU-c"}'
+        values: 5x69
+      - series: 'gisagent_job_gpu_busy_seconds_total{instance="n1", job_id="42", uuid="GPU-c"}'
+        values: 5x69
     alert_rule_test:
       - {alertname: GisagentIdleAllocation, eval_time: 30m, exp_alerts: []}
       - alertname: GisagentIdleAllocation

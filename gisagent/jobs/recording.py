@@ -201,6 +201,9 @@ class Recording:
     def busy_seconds(self, uuid: str) -> float:
         return self._totals[uuid].busy_seconds
 
+    def measured_seconds(self, uuid: str) -> float:
+        return self._totals[uuid].measured_seconds
+
     def work(self, uuid: str) -> WorkTotals:
         return self._totals[uuid].work
 

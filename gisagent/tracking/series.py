@@ -19,8 +19,8 @@ class JobSeries:
         self.gpus: dict[str, JobGpuRow] = {}
         self.hung: bool | None = None
         self._earlier: dict[str, JobGpuRow] = {}
-        # The recording's seconds, energy share and busy seconds in the last round.
-        self._counted: dict[str, tuple[float, float, float]] = {}
+        # The recording's seconds, energy share, and busy and measured seconds in the last round.
+        self._counted: dict[str, tuple[float, ...]] = {}
 
     def carry_on(self, row: JobRow) -> None:
         """Count on from an earlier run's series, on those of its GPUs that the job has again."""
@@ -51,10 +51,11 @@ class JobSeries:
         for uuid, portion in portions.items():
             row = self.gpus.get(uuid) or self._earlier.get(uuid) or JobGpuRow(uuid, 0.0)
             joules = recording.energy_share(uuid)
-            now = (recording.seconds(uuid), joules or 0.0, recording.busy_seconds(uuid))
+            use = recording.busy_seconds(uuid), recording.measured_seconds(uuid)
+            now = (recording.seconds(uuid), joules or 0.0, *use)
             # The time before the first round is a restart's gap, which the series leave out.
             before, self._counted[uuid] = self._counted.get(uuid, now), now
-            held, energy, busy = (a - b for a, b in zip(now, before, strict=True))
+            held, energy, busy, seen = (a - b for a, b in zip(now, before, strict=True))
             values = sample.values if (sample := snapshot.samples.get(uuid)) else {}
             measured = "utilization_ratio" in values or "graphics_activity_ratio" in values
             own = portion.own if portion.own or portion.all_attributed else None
@@ -73,4 +74,5 @@ class JobSeries:
                 max(peaks, default=None),
                 containers.get(uuid),
                 pauses[uuid].end_seconds - pauses[uuid].start_seconds if uuid in pauses else None,
+                (row.measured_seconds or 0) + seen if measured else row.measured_seconds,
             )

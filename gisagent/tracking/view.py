@@ -21,6 +21,8 @@ class JobGpuRow:
     peak_memory_used_bytes: int | None = None
     container: str | None = None
     no_progress_seconds: float | None = None
+    # The part of the time held in which `busy_seconds` could grow.
+    measured_seconds: float | None = None
 
 
 @dataclass(frozen=True)

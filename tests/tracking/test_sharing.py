@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from gisagent.model.gpu_map import Gpu
 from gisagent.model.snapshot import GpuProcess
 from gisagent.records.shares import Holder, Use, divide
+from tests.support import eventually
 from tests.tracking.scene import ENERGY, PID, slurm
 
 pytestmark = pytest.mark.slow
@@ -49,6 +50,22 @@ def test_three_jobs_on_a_card_are_marked_and_their_shares_sum_to_the_cards(node,
     assert (
         sum(s.value for s in scrape.all("job_gpu_busy_seconds_total")) <= gpus[0]["seconds"] + 0.1
     )
+
+
+def test_time_without_a_reading_of_utilization_is_held_and_not_measured(node, tracking):
+    uuid = node.cards[0].uuid
+    node.simulation.set_load(uuid, PID, cgroup=slurm(1))
+    run = tracking(node)
+
+    def row():
+        return run.round()["1"].gpus[0]
+
+    eventually(lambda: "1" in run.round() and row().busy_seconds)
+    node.simulation.inject("reading", uuid, name="utilization_ratio")
+    node.simulation.inject("reading", uuid, name="graphics_activity_ratio")
+    before = row()
+    after = eventually(lambda: (now := row()).held_seconds > before.held_seconds + 0.5 and now)
+    assert after.measured_seconds == before.measured_seconds == pytest.approx(after.busy_seconds)
 
 
 def test_shares_follow_the_use_and_a_strangers_part_is_no_jobs(node, tracking):

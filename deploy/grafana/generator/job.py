@@ -12,6 +12,7 @@ from deploy.grafana.generator.promql import (
     devices,
     holding,
     join,
+    measured,
     newest,
     outer_join,
 )
@@ -41,7 +42,7 @@ def jobs_table() -> Panel:
         running = f"{NODES(f'job_gpu_{metric}')} and {holding(NODES)}"
         return f"sum by (job_id) ({running})"
 
-    held = total("held_seconds_total")
+    held, busy = total("held_seconds_total"), total("busy_seconds_total")
     energy = f"{total('energy_joules_total')} / {JOULES_IN_KWH}"
     return table(
         "Running jobs",
@@ -49,7 +50,7 @@ def jobs_table() -> Panel:
         [JOB, Label("Kind", "kind"), Label("User", "user"), Label("Name", "job_name"),
          Value("GPUs", f"count by (job_id) ({holding(NODES)})", style.COUNT),
          Value("GPU hours", f"{held} / 3600", Style(decimals=2)),
-         Value("Busy", f"{total('busy_seconds_total')} / ({held} > 0)", style.EFFICIENCY),
+         Value("Busy", f"{busy} / ({measured(total)} > 0)", style.EFFICIENCY),
          Value("Energy", energy, style.KWH)],
         rows=f"{newest(NODES('job_gpu_info'), OWNER, 'job_id')} and on (job_id) {held}",
         size=(24, 10), sort="-GPU hours",
@@ -79,6 +80,7 @@ def _last(metric: str) -> str:
 
 
 HELD, BUSY = _last("held_seconds_total"), _last("busy_seconds_total")
+MEASURED = measured(_last)
 ENERGY, PEAK = _last("energy_joules_total"), _last("peak_memory_used_bytes")
 # Its GPUs, for as long as it ran.
 WHILE_RUNNING = f"and on ({CARD}) {holding(OURS)}"
@@ -103,7 +105,7 @@ def _headline() -> list[Panel]:
         stat("GPU hours", f"Time held, over all its GPUs. {_RESTART}", f"sum({HELD}) / 3600",
              Style(decimals=2)),
         stat("Busy", "Share of the held time in which a kernel ran.",
-             f"sum({BUSY}) / (sum({HELD} and {BUSY}) > 0)", style.EFFICIENCY),
+             f"sum({BUSY}) / (sum{MEASURED} > 0)", style.EFFICIENCY),
         stat("Energy", f"Its share of its cards' energy. {_RESTART}",
              f"sum({ENERGY}) / {JOULES_IN_KWH}", style.KWH),
         stat("Mean power", "For each GPU: energy over time held.",
@@ -119,7 +121,7 @@ def _gpus() -> Panel:
         "The least busy first: one slow GPU holds back the rest. Shared cards split their energy.",
         [NODE, Label("GPU", "place"), MODEL,
          Value("Held for", _placed(HELD, "place, name"), style.DURATION),
-         Value("Busy", f"{BUSY} / ({HELD} > 0)", style.EFFICIENCY),
+         Value("Busy", f"{BUSY} / ({MEASURED} > 0)", style.EFFICIENCY),
          Value("Energy", f"{ENERGY} / {JOULES_IN_KWH}", style.KWH),
          Value("Peak memory", PEAK, style.BYTES),
          Value("Shared", _last("shared"), shared), UUID],

@@ -1,6 +1,6 @@
 """Pieces of PromQL that several dashboards share. None needs the recording rules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 CARD = "instance, uuid"
@@ -66,6 +66,15 @@ def holding(scope: Scope) -> str:
     """For how long each job that still runs has held each of its GPUs."""
     held, running = scope("job_gpu_held_seconds_total"), scope("job_running")
     return f"({held} and on (instance, job_id) {running} == 1)"
+
+
+def measured(of: Callable[[str], str]) -> str:
+    """The time held in which utilization was read. ``of`` makes the query for a job's counter.
+
+    Time without readings is neither busy nor wasted. A daemon of the first release does not say.
+    """
+    held, busy = of("held_seconds_total"), of("busy_seconds_total")
+    return f"({of('measured_seconds_total')} or {held} and {busy})"
 
 
 def coded(scope: Scope, metric: str, label: str, values: Sequence[str]) -> str:

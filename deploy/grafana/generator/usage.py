@@ -7,7 +7,7 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 from deploy.grafana.generator import style
 from deploy.grafana.generator.page import nodes, page
 from deploy.grafana.generator.panels import Panel, graph, stat
-from deploy.grafana.generator.promql import CARD, NODES, join
+from deploy.grafana.generator.promql import CARD, NODES, join, measured
 from deploy.grafana.generator.style import JOULES_IN_KWH, Style
 from deploy.grafana.generator.tables import JOB, Label, Value, table
 
@@ -19,13 +19,14 @@ _NAMES = "shows where the daemon exposes names."
 
 
 def _grown(metric: str) -> str:
-    return f"sum by ({_HOLDING}) (increase({NODES(f'job_gpu_{metric}_total')}[$__range]))"
+    return f"sum by ({_HOLDING}) (increase({NODES(f'job_gpu_{metric}')}[$__range]))"
 
 
-BUSY, ENERGY = _grown("busy_seconds"), _grown("energy_joules")
+BUSY, ENERGY = _grown("busy_seconds_total"), _grown("energy_joules_total")
 # A job inside another has only this of the three, and its time is the other's already.
-HELD = f"({_grown('held_seconds')} and ({BUSY} or {ENERGY}))"
-WASTED = f"clamp_min({_grown('held_seconds')} - {BUSY}, 0)"
+HELD = f"({_grown('held_seconds_total')} and ({BUSY} or {ENERGY}))"
+MEASURED = measured(_grown)
+WASTED = f"clamp_min({MEASURED} - {BUSY}, 0)"
 
 
 def _owners(labels: str, key: str) -> str:
@@ -39,7 +40,7 @@ def _columns(total: Callable[[str], str]) -> list[Value]:
     return [
         Value("GPU hours", f"{total(HELD)} / 3600", HOURS),
         Value("Wasted GPU hours", f"{total(WASTED)} / 3600", HOURS),
-        Value("Busy", f"{total(BUSY)} / ({total(f'{HELD} and {BUSY}')} > 0)", style.EFFICIENCY),
+        Value("Busy", f"{total(BUSY)} / ({total(MEASURED)} > 0)", style.EFFICIENCY),
         Value("Energy", f"{total(ENERGY)} / {JOULES_IN_KWH}", style.KWH),
     ]
 
@@ -86,11 +87,10 @@ def _headline() -> list[Panel]:
 
 
 def _over_time() -> Panel:
-    held, busy = (
-        f"rate({NODES(f'job_gpu_{name}_seconds_total')}[$__rate_interval])"
-        for name in ("held", "busy")
-    )
-    lines = {"held": f"sum({held} and {busy})", "busy": f"sum({busy})"}
+    def rate(metric: str) -> str:
+        return f"rate({NODES(f'job_gpu_{metric}')}[$__rate_interval])"
+
+    lines = {"held": f"sum{measured(rate)}", "busy": f"sum({rate('busy_seconds_total')})"}
     text = "GPUs that jobs hold, and how many GPUs' worth of work they do. The gap is wasted."
     return graph("Held and busy", text, lines, Style(decimals=1), width=24)
 

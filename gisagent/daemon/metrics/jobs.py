@@ -31,6 +31,7 @@ def collect_jobs(inputs: ScrapeInputs) -> Iterator[Metric]:
         ("energy_joules_total", held, "The job's share of the card's energy."),
         ("held_seconds_total", held, "Time for which the job held the GPU."),
         ("busy_seconds_total", held, "Time held, weighted by utilization."),
+        ("measured_seconds_total", held, "Time held in which the utilization could be read."),
         ("shared", held, "1 if another job has used the card meanwhile."),
         ("processes", live, "The job's processes on the GPU; 0 if it idles."),
         ("memory_used_bytes", live, "Memory that the job's processes hold."),

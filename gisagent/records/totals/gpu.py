@@ -48,7 +48,8 @@ class GpuTotals:
         self, gpu: Gpu, fields: Fields, interval: float, points: int, *, granted: bool
     ) -> None:
         self.gpu, self._fields, self._interval, self._granted = gpu, fields, interval, granted
-        self.busy_seconds = 0.0
+        # The second is the time in which the first was measured.
+        self.busy_seconds = self.measured_seconds = 0.0
         self._state = gpu.state
         # A longer wait between two samples is a gap, over which no gauge is assumed.
         self._max_gap = 2 * interval + 3
@@ -205,6 +206,7 @@ class GpuTotals:
         if busy is not None:
             self._time_shares["idle"].add(now, busy < IDLE_BELOW, self._max_gap, is_mean=True)
             self.busy_seconds += busy * elapsed
+            self.measured_seconds += elapsed
 
     def _add_counters(self, now: float, sample: Sample, late: bool) -> None:
         for name in sample.fresh & sample.values.keys():
