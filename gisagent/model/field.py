@@ -98,6 +98,8 @@ class Field:
     prefers_nvml: bool = False
     # Read only for a counters file that names it, and kept apart from what jobs and rules see.
     optional: bool = False
+    # The driver keeps each value for at least this long, so a watch for peaks can read it less.
+    renewed_seconds: float = 0
 
     @cached_property
     def totalling(self) -> Totalling:

@@ -150,9 +150,10 @@ _TABLE = (
     _slowed("low_utilization", dev(244, "LOW_UTIL_VIOLATION", NANO), 78),
     _slowed("reliability", dev(245, "RELIABILITY_VIOLATION", NANO), 79),
 
+    # NVML's manual gives its sample period as between 1/6 s and 1 s, by product.
     Field("utilization_ratio", GAUGE, "Share of time in which any kernel ran; not SM activity.",
           dev(203, "GPU_UTIL", PERCENT), NvmlCall("UtilizationRates", (), "gpu", PERCENT),
-          RATIO, peaks=True, plotted=True),
+          RATIO, peaks=True, plotted=True, renewed_seconds=1 / 6),
     Field("memory_utilization_ratio", GAUGE, "Share of time in which memory was read or written.",
           dev(204, "MEM_COPY_UTIL", PERCENT), NvmlCall("UtilizationRates", (), "memory", PERCENT),
           RATIO),

@@ -3,12 +3,13 @@
 import ctypes
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from gisagent.model.snapshot import GpuProcess
 from gisagent.sources.nvml.binding import NOT_FOUND, TOO_SMALL, read_string
+from gisagent.sources.nvml.readings import Reader
 
 _MEMORY_UNKNOWN = 2**64 - 1
 # Every version of the record starts with the PID and the bytes in use.
@@ -41,6 +42,19 @@ class ProcessLists:
                 figure = None if memory == _MEMORY_UNKNOWN else memory
                 processes[pid] = GpuProcess(pid, kind != "Graphics", figure)
         return processes if known else None
+
+
+def running_on(
+    lists: ProcessLists, readers: Mapping[str, Reader]
+) -> dict[str, dict[int, GpuProcess] | None]:
+    """By UUID, for a card and then its slices."""
+    running = {uuid: lists.running(reader.handle) for uuid, reader in readers.items()}
+    card, *slices = running
+    # Under MIG, the card's own list needs privileges; its slices' lists do not.
+    for uuid in slices:
+        if (on_slice := running[uuid]) is not None:
+            running[card] = {**on_slice, **(running[card] or {})}
+    return running
 
 
 def _records(call: Any, handle: Any, size: int) -> list[tuple[int, int]] | None:
