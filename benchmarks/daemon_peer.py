@@ -18,7 +18,9 @@ from pathlib import Path
 from daemon_probe import Exporter, cpu_seconds, family, free_port, memory_mb, wait_for
 
 import gisagent
+from gisagent.owners.host_sampler import HostSampler, Scope
 from gisagent.sources.fields import FIELDS
+from gisagent.sources.machine import Machine
 
 SCRAPE_SECONDS, SETTLE_SECONDS = 15, 3
 NOBODY = 65534
@@ -70,8 +72,7 @@ def run(mode, arguments, folder, peer, stack):
     env = {**os.environ, "PYTHONPATH": str(peer)}
     exporters = {"gisagent": ours}
     exporters["nvitop-exporter"] = stack.enter_context(Exporter(command, port, folder, env))
-    if mode == "job":
-        start_job(folder, stack)
+    scopes = {"job": Scope(frozenset([start_job(folder, stack)]))} if mode == "job" else {}
     time.sleep(SETTLE_SECONDS)
     assert ours.value('gisagent_source_up{source="dcgm"}') == (mode == "dcgm")
     assert mode != "job" or ours.value("gisagent_jobs") >= 1
@@ -80,8 +81,9 @@ def run(mode, arguments, folder, peer, stack):
     before, start = {name: cpu_seconds(pids[name]) for name in pids}, time.monotonic()
     own_before = {pid: cpu_seconds([pid]) for pid in pids["gisagent"]}
     times = {name: [] for name in exporters}
+    host_sampler, host_cpu = HostSampler(Machine()), 0
     for _ in range(max(1, arguments.seconds // SCRAPE_SECONDS)):
-        time.sleep(SCRAPE_SECONDS)
+        host_cpu += wait_and_read_host(host_sampler, scopes)
         for name, exporter in exporters.items():
             times[name].append(exporter.timed_scrape())
     pids |= {name: family(exporter.pid) for name, exporter in exporters.items()}
@@ -106,7 +108,21 @@ def run(mode, arguments, folder, peer, stack):
         print(f"{statistics.median(times[name]) * 1_000:.1f} ms a scrape")
     pss = memory["gisagent"]["Pss"] / memory["nvitop-exporter"]["Pss"]
     print(f"  CPU {cpu['gisagent'] / cpu['nvitop-exporter']:.2f} times the peer's, PSS {pss:.2f}")
+    if scopes:
+        rest = (cpu["gisagent"] - host_cpu / elapsed) / cpu["nvitop-exporter"]
+        print(f"  without the job's host figures ({host_cpu / elapsed:.3%}): {rest:.2f} times")
     sys.stdout.flush()
+
+
+def wait_and_read_host(sampler, scopes):
+    """Read the job's processes as the daemon does, and return the CPU time that this took."""
+    seconds = 0
+    for _ in range(SCRAPE_SECONDS):
+        time.sleep(1)
+        before = time.process_time()
+        sampler.sample(scopes)
+        seconds += time.process_time() - before
+    return seconds
 
 
 def start(stack, command, **options):
@@ -137,3 +153,4 @@ def start_job(folder, stack):
     subprocess.run(
         [*command, "--state-dir", folder, "--socket", folder / "control.sock"], check=True
     )
+    return load.pid
