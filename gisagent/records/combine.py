@@ -43,7 +43,7 @@ from gisagent.records.work import flops_of, join_work
 
 
 def combine(recordings: Sequence[GpuReport], *, errors: bool = True) -> GpuReport:
-    """Without ``errors`` it is twice as fast: it then merges no counter but energy, and no work."""
+    """Without ``errors`` it is much faster, and merges no work, process or counter but energy."""
     if len(recordings) == 1:
         return counts.with_marks(recordings[0])
     # Of two that start together the longer comes first, and so holds the other.
@@ -80,8 +80,8 @@ def combine(recordings: Sequence[GpuReport], *, errors: bool = True) -> GpuRepor
         health=health,
         memory_total_bytes=known_max(gpu.memory_total_bytes for gpu in gpus),
         power_limit_watts=known_max(gpu.power_limit_watts for gpu in gpus),
-        process_count=count_processes(gpus),
-        processes=_processes(zip(gpus, new, strict=True)),
+        process_count=count_processes(gpus) if errors else None,
+        processes=_processes(zip(gpus, new, strict=True)) if errors else (),
         dcgm=_dcgm(gpus, new),
         verdict=Verdict.worst(verdicts) if verdicts else None,
         stress=run.stress,
