@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import subprocess
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -16,6 +18,7 @@ from gisagent.stress.worker.protocol import SimulatedCard, WorkerPlan
 from gisagent.stress.worker.pytorch import copies, formats, memory
 from gisagent.stress.worker.pytorch.device import Device, as_bits
 from gisagent.stress.worker.pytorch.products import Products
+from tests.support import ROOT
 
 pytestmark = pytest.mark.torch
 
@@ -167,11 +170,24 @@ def test_the_products_leave_a_small_cards_memory_to_the_memory_test(dtype):
     assert formats.operand_bytes(row, formats.choose_shape(row, card, None)) <= 2**31 / 12
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", [None, *INJECTABLE])
-def test_the_checks_tell_sound_from_faulty_on_a_real_gpu(kind):
-    verdict = verdict_of(1, "fp16", kind, size=1000, plan=replace(PLAN, simulated=None))
-    assert verdict.result == ("fail" if kind else "pass")
+# A CUDA context lasts as long as its process. In pytest's own, it would make the card look busy to
+# every later test.
+IN_ITS_OWN_PROCESS = """
+import sys
+from tests.stress.test_worker import INJECTABLE, PLAN, replace, verdict_of
+plan = PLAN if sys.argv[1] == "cpu" else replace(PLAN, simulated=None)
+for kind in (None, *INJECTABLE):
+    print(kind, verdict_of(1, "fp16", kind, size=int(sys.argv[2]), plan=plan).result)
+"""
+
+
+@pytest.mark.parametrize(
+    ("device", "size"), [("cpu", "64"), pytest.param("gpu", "1000", marks=pytest.mark.gpu)]
+)
+def test_the_checks_tell_sound_from_faulty(device, size):
+    command = [sys.executable, "-c", IN_ITS_OWN_PROCESS, device, size]
+    said = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert said.splitlines() == ["None pass", *(f"{kind} fail" for kind in INJECTABLE)]
 
 
 def test_the_memory_tests_speed_leaves_out_the_pass_that_loads_its_kernels():
