@@ -81,7 +81,8 @@ class EngineBenchmark(Benchmark):
     def pipes(self):
         pipes = Pipes(self.meter)
         for unit, (_, target) in PIPES.items():
-            _, began = self.stress(1.2, "--units", unit, "--memory", 0)
+            # The line that gives `began` comes with a reading, up to 0.25 s into the load.
+            _, began = self.stress(1.5, "--units", unit, "--memory", 0)
             active = pipes.mean(unit, began + 0.3, began + 1)
             watts = self.meter.watts(began + 0.2, began + 1)
             self.check(
