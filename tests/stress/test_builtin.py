@@ -17,6 +17,7 @@ from gisagent.stress.worker import load as load_module
 from gisagent.stress.worker import pulse, stopwatch
 from gisagent.stress.worker.builtin import layout, modules
 from gisagent.stress.worker.builtin.arithmetic import BF16, FP8, FP16, FP32, FP64, RANGES, unpack
+from gisagent.stress.worker.builtin.engine import BuiltinEngine
 from gisagent.stress.worker.builtin.findings import Findings
 from gisagent.stress.worker.builtin.schedule import Schedule
 from gisagent.stress.worker.builtin.simulated_gpu import SimulatedGpu
@@ -25,7 +26,7 @@ from gisagent.stress.worker.builtin.units import ROWS, UNITS, operand_masks, why
 from gisagent.stress.worker.builtin.vote import count_votes
 from gisagent.stress.worker.faults import Fault
 from gisagent.stress.worker.load import Load
-from gisagent.stress.worker.protocol import SimulatedCard, WorkerPlan
+from gisagent.stress.worker.protocol import Measure, SimulatedCard, WorkerPlan
 
 DRIVER_460, CURRENT = 11_020, 13_000
 # From the release history in NVIDIA's PTX manual.
@@ -245,6 +246,25 @@ def test_a_block_that_moved_does_not_set_the_next_launchs_length():
     test.work(0.02)
     gpu.collect = collect
     assert test.work(0.04) < 0.05
+
+
+def test_a_speed_is_measured_even_if_a_block_moves_in_every_launch():
+    gpu = SimulatedGpu(SimulatedCard(sms=4))
+    engine = BuiltinEngine("builtin", [gpu], WorkerPlan("bench"), Fault(None, 0))
+    collect = gpu.collect
+
+    def moved():
+        data, seconds = collect()
+        made = (layout.Record * 4).from_buffer_copy(data)
+        made[0].groups[3].last_sm = 1
+        return bytes(made), seconds
+
+    order = Measure("builtin_fp32", 0.05)
+    undisturbed = engine.measure(order)
+    gpu.collect = moved
+    measured = engine.measure(order)
+    assert measured.rates == pytest.approx(undisturbed.rates)
+    assert (undisturbed.per_sm_clock, measured.per_sm_clock) == (4, None)
 
 
 def test_a_pulsed_load_works_only_while_the_pulse_is_on(monkeypatch):

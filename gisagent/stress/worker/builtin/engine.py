@@ -97,4 +97,5 @@ class BuiltinEngine:
         if found.faults or found.unproven:
             raise WrongResultError(found.unproven or found.faults[0].describe())
         # Another process can only add cycles, so the best launch shows what the SMs can do.
-        return Measured(tuple(rates), began, time.monotonic(), per_sm_clock=max(test.per_sm_clock))
+        best = max(test.per_sm_clock, default=None)
+        return Measured(tuple(rates), began, time.monotonic(), per_sm_clock=best)

@@ -126,15 +126,18 @@ class UnitTest:
         records, seconds = self._gpu.collect()
         vote, seconds = count_votes(records, turn.seed), max(seconds, 1e-6)
         self.findings.add(turn, vote)
-        # The cycles of a block that moved are those of two SMs' clocks.
-        if not turn.subject or None in vote.sms:
+        if not turn.subject:
             return seconds, vote
-        self._balance(turn, launch, vote, seconds)
+        # The cycles of a block that moved are those of two SMs' clocks.
+        stayed = None not in vote.sms
+        if stayed:
+            self._balance(turn, launch, vote, seconds)
         if turn.subject == self._schedule.heater or len(self._units) == 1:
             work = zip(launch.groups, vote.groups)
             flops = sum(group.steps * result.report.flops_per_step for group, result in work)
             self.rates.append(flops * len(vote.sms) / seconds)
-            self.per_sm_clock.append(flops / max(vote.cycles, 1))
+            if stayed:
+                self.per_sm_clock.append(flops / max(vote.cycles, 1))
         return seconds, vote
 
     def _balance(self, turn: Turn, launch: Launch, vote: Vote, seconds: float) -> None:
