@@ -12,6 +12,7 @@ import pytest
 from gisagent.node.dcgm import DcgmClient
 from gisagent.settings import load_settings
 from gisagent.sources.fields import FIELDS, MIB
+from tests.daemon.metrics.test_beside_dmon import ZERO_FOR_NONE
 from tests.sources.engines import RealEngine
 from tests.support import eventually
 
@@ -137,8 +138,10 @@ def test_each_reading_through_nvml_agrees_with_dcgms_own_under_load(
 ):
     fields = [f for f in FIELDS.values() if f.dcgm and not f.dcgm.profiling]
     counters = [field for field in fields if field.kind == "counter"]
-    # The mask changes from one moment to the next at the power limit.
-    gauges = [f for f in fields if f.kind == "gauge" and f.name != "clock_event_reasons"]
+    # The mask changes from one moment to the next at the power limit. The daemon reads the margin
+    # once a minute, and the card heats up meanwhile.
+    restless = ("clock_event_reasons", "thermal_margin_celsius")
+    gauges = [f for f in fields if f.kind == "gauge" and f.name not in restless]
     with (
         closing(RealEngine(major, monkeypatch)) as engine,
         closing(DcgmClient(load_settings(), None)) as link,
@@ -154,6 +157,8 @@ def test_each_reading_through_nvml_agrees_with_dcgms_own_under_load(
             theirs.append(dcgm_values(link, uuid, gauges))
             ours.append(served(daemon, uuid))
         after = dcgm_values(link, uuid, counters)
+    for values in ours:
+        values |= {f.name: 0 for f in fields if f.dcgm.id in ZERO_FOR_NONE and not values[f.name]}
     faults = disagreements(ours, theirs)
     for name, last in after.items():
         first, own = before[uuid].get(name, 0), ours[-1][name]

@@ -36,7 +36,7 @@ for number in dcgm.call_if_supported("GetEntityGroupEntities", entities.SWITCH, 
 print(json.dumps([fields, rows]))
 """
 # DCGM says 0 where a card has no such thing, and we serve nothing.
-_ZERO_FOR_NONE = (140, 174, 409, 419, 429, 439, 449, 526)
+ZERO_FOR_NONE = (140, 174, 409, 419, 429, 439, 449, 526)
 # An idle card's PCIe traffic comes in bursts, and the engine counts XIDs from before the daemon.
 _UNSTEADY = (230, 1009, 1010)
 
@@ -102,7 +102,7 @@ def test_each_served_field_equals_dmons(real_engine, serve, tmp_path, source):
                 margin = 0.05 if name.endswith("_RATIO") and field["type"] == "d" else 2
                 margin += 0.1 * max(theirs) if min(theirs) < max(theirs) else 0
                 if ours is None:
-                    right = field["id"] in _ZERO_FOR_NONE and not any(theirs)
+                    right = field["id"] in ZERO_FOR_NONE and not any(theirs)
                 else:
                     right = min(theirs) - margin <= ours <= max(theirs) + margin
                 if not right:
