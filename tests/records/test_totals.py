@@ -111,8 +111,9 @@ def test_a_slowdown_is_never_more_than_the_whole_job():
     assert record(readings=wild).gpus[0].slowed_ratio["power"] == 0.25
 
 
-def test_a_card_with_no_slowdown_counters_has_its_slowdown_sampled():
-    hot = changed(slowed_thermal_seconds=None, clock_event_reasons=lambda t: 0x20 * (t > 10))
+@pytest.mark.parametrize("counter", [None, lambda _: 0], ids=["absent", "stays at zero"])
+def test_a_slowdown_for_heat_that_no_counter_shows_is_sampled(counter):
+    hot = changed(slowed_thermal_seconds=counter, clock_event_reasons=lambda t: 0x20 * (t > 10))
     report = record(readings=hot)
     assert report.gpus[0].slowed_ratio["thermal"] == approx(0.5, abs=0.03)
     assert codes(report) == ["health", "thermal_slowdown"]

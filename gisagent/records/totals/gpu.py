@@ -344,9 +344,12 @@ class GpuTotals:
 
     def _slowed(self, reason: str) -> float | None:
         counter = self._counters.get(f"slowed_{reason}_seconds")
-        if counter and counter.counted.seconds:
-            return round(min(counter.counted.growth / counter.counted.seconds, 1.0), 6)
-        return self._share_of_time(reason)
+        sampled = self._share_of_time(reason)
+        if not counter or not counter.counted.seconds:
+            return sampled
+        counted = round(min(counter.counted.growth / counter.counted.seconds, 1.0), 6)
+        # On an H100 with driver 580 the thermal counter stayed at 0 through a software slowdown.
+        return max(counted, sampled or 0.0) if reason == "thermal" else counted
 
 
 def _closed(rows: Sequence[Stretch], until: float, end: float) -> list[Stretch]:
