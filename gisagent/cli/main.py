@@ -12,6 +12,7 @@ from gisagent.util.import_order import prefer_own_modules
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
+    from types import TracebackType
 
     import typer
 
@@ -37,6 +38,7 @@ _READ_THE_DRIVER_AT_ONCE = ("list", "resolve", "run-stress", "bench", "diag")
 
 
 def main() -> None:
+    sys.excepthook = _unless_interrupted
     first = "".join(sys.argv[1:2])
     # Imports make little garbage, and looking for it among them is a tenth of the start-up time.
     gc.disable()
@@ -52,6 +54,7 @@ def main() -> None:
 
 
 def gis() -> None:
+    sys.excepthook = _unless_interrupted
     prefer_own_modules()
     from gisagent.cli.gis import app
 
@@ -86,6 +89,14 @@ def build_app(names: "Iterable[str]") -> "typer.Typer":
             parsing = {"allow_interspersed_args": name != "exec"}
             app.command(name, cls=Command, context_settings=parsing)(command)
     return app
+
+
+def _unless_interrupted(
+    kind: type[BaseException], error: BaseException, traceback: "TracebackType | None"
+) -> None:
+    """Typer catches Ctrl-C only once the command runs, and the imports before it take a while."""
+    if kind is not KeyboardInterrupt:
+        sys.__excepthook__(kind, error, traceback)
 
 
 def _run(app: "typer.Typer", name: str) -> None:

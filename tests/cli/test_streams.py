@@ -1,7 +1,9 @@
 """A stdout or stderr that cannot be written gives our own message and exit code."""
 
 import os
+import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -50,3 +52,18 @@ def test_a_reader_that_has_left_ends_a_command_quietly(node):
 def test_stderr_on_a_full_disk_leaves_the_exit_code_alone(node, words):
     with open("/dev/full", "w") as full:
         assert run(node, words, stderr=full)[0] == 2
+
+
+@pytest.mark.parametrize("entry", ["main", "gis"])
+def test_ctrl_c_during_the_imports_ends_a_command_quietly(entry):
+    program = f"""
+import signal, sys
+from gisagent.cli.main import {entry}
+def interrupt(event, details):
+    if event == "import" and details[0] == "typer":
+        signal.raise_signal(signal.SIGINT)
+sys.addaudithook(interrupt)
+{entry}()
+"""
+    done = subprocess.run([sys.executable, "-c", program, "--help"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, "")
