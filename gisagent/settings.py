@@ -65,7 +65,7 @@ class Settings:
         "auto|builtin|torch")
     python: Path | None = _path("Interpreter whose torch runs the worker.", "PATH")
     outlier_percent: float = _row(
-        10.0, parse.number(0, 100), "Fail a card this far below its model's median (10).", "N")
+        10.0, parse.number(0, 100, "%"), "Fail a card this far below its model's median (10).", "N")
     fail_on_thermal_slowdown: bool = _switch("Let software thermal slowdown fail a card.")
 
     expect_gpus: int | None = _row(None, parse.count, "Fewer cards than this is a failure.", "N")
@@ -76,10 +76,11 @@ class Settings:
     expect_pcie_generation: int | None = _row(
         None, parse.count, "An older PCIe generation than this is a failure.", "N")
     expect_power_limit: float | None = _row(
-        None, parse.number(0, 5_000), "A lower power limit than this is a failure.", "WATTS")
+        None, parse.number(0, 5_000, "w"), "A lower power limit than this is a failure.", "WATTS")
     expect_driver: str | None = _row(
-        None, str, "Another driver version or branch than this is a failure.", "VERSION")
-    expect_vbios: str | None = _row(None, str, "Another VBIOS than this is a failure.", "VERSION")
+        None, parse.version, "Another driver version or branch than this is a failure.", "VERSION")
+    expect_vbios: str | None = _row(
+        None, parse.version, "Another VBIOS than this is a failure.", "VERSION")
 
     listen: str | None = _row(None, str, "Address to serve on (127.0.0.1:9490).", "HOST:PORT")
     web_config_file: Path | None = _path("Prometheus-style file for TLS and basic auth.")

@@ -66,10 +66,12 @@ def named(name: str, parse: Callable[[str], T], value: object) -> T:
         raise UsageError(f"{name}: {error}") from None
 
 
-def number(low: float, high: float) -> Callable[[str], float]:
+def number(low: float, high: float, unit: str = "") -> Callable[[str], float]:
+    """The ``unit``, in lower case, may follow it. No other may: 90% is not 90 W."""
+
     def parse(text: str) -> float:
         try:
-            value = float(text.removesuffix("%"))
+            value = float(text.lower().removesuffix(unit))
         except ValueError:
             value = math.nan
         if not low <= value <= high:
@@ -89,6 +91,13 @@ def seconds(low: float, high: float = math.inf) -> Callable[[str], float]:
         return value
 
     return parse
+
+
+def version(text: str) -> str:
+    # An unset shell variable must not switch a check off.
+    if not text:
+        raise UsageError("the version is empty. Write it as nvidia-smi shows it, or leave it out.")
+    return text
 
 
 def exactly(*words: str) -> Callable[[str], str]:

@@ -10,6 +10,7 @@ from gisagent.health.monitor import HealthMonitor, NodeMemory
 from gisagent.model.health import NodeFacts
 from gisagent.model.sighting import SourceStatus
 from gisagent.settings import load_settings
+from gisagent.util.errors import UsageError
 from tests.records.scripted import EPOCH, card, snapshot, steady
 
 NONE = Expectations()
@@ -212,6 +213,19 @@ def test_a_version_without_quotes_keeps_its_digits(tmp_path):
     (tmp_path / "site.toml").write_text("expect_driver = 560.70\nexpect_power_limit = 700.0\n")
     expected = Expectations.of(load_settings({"config": tmp_path / "site.toml"}))
     assert expected == Expectations(driver="560.70", power_limit=700)
+
+
+@pytest.mark.parametrize(
+    ("name", "typed"), [("power_limit", "90%"), ("driver", ""), ("vbios", " ")]
+)
+def test_an_expectation_that_any_card_would_meet_by_mistake_is_refused(name, typed):
+    with pytest.raises(UsageError, match=f"--expect-{name.replace('_', '-')}: "):
+        load_settings({f"expect_{name}": typed})
+
+
+def test_a_number_may_have_its_own_unit():
+    settings = load_settings({"expect_power_limit": "700.00 W", "outlier_percent": "5%"})
+    assert (settings.expect_power_limit, settings.outlier_percent) == (700, 5)
 
 
 @pytest.mark.parametrize("fellow", [0, None])
