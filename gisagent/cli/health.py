@@ -1,6 +1,5 @@
 """gisagent health"""
 
-import time
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -16,6 +15,7 @@ from gisagent.node.node import Node
 from gisagent.settings import Settings
 from gisagent.util import typed_json
 from gisagent.util.text import printable
+from gisagent.util.words import local_time
 
 
 @options(*NODE, "socket", *EXPECTATIONS)
@@ -89,7 +89,7 @@ def _lines(report: HealthReport) -> Iterator[str]:
 
 
 def _problem_lines(problem: Problem) -> Iterator[str]:
-    since = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(problem.since_timestamp_seconds))
+    since = local_time(problem.since_timestamp_seconds)
     yield f"  {problem.severity}: {problem.message}"
     yield f"    Seen since {since}. Action: {problem.action}."
     yield f"    {problem.next_step}"

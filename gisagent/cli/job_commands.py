@@ -1,6 +1,5 @@
 """`gisagent job start`, `stop`, `show` and `list`."""
 
-import time
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -28,6 +27,7 @@ from gisagent.model.report_results import Verdict
 from gisagent.settings import Settings
 from gisagent.util.errors import UsageError
 from gisagent.util.text import printable, quoted
+from gisagent.util.words import local_time
 
 LOOKUP = ("simulate", "simulate_node", "state_dir", "socket", "config")
 
@@ -152,11 +152,10 @@ def _cells(
         state = f"signal {job.signal}"
     else:
         state = "ended" if job.exit_code is None else f"exit {job.exit_code}"
-    start = job.start_timestamp_seconds
     return (
         job.name or "-",
         state,
-        "-" if start is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(start)),
+        local_time(job.start_timestamp_seconds, "%Y-%m-%d %H:%M:%S"),
         "-" if job.seconds is None else f"{job.seconds:.0f} s",
         str(usage.gpu_count),
         "-" if energy is None else f"{energy:.0f} J",

@@ -185,8 +185,11 @@ def _title(gpu: Gpu) -> _Markup:
     return _Markup(f"{_text(gpu.name)} <small>{_text(gpu.bus_id)}</small>")
 
 
-def _utc(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
+def _utc(seconds: float) -> str | None:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
+    except (OverflowError, OSError, ValueError):
+        return None
 
 
 def _amount(value: float | None, scale: float, unit: str) -> str | None:
