@@ -37,7 +37,10 @@ class MemoryFile:
             self._saved = typed_json.decode(NodeMemory, data)
         except (OSError, ValueError, RecursionError, UsageError) as error:
             shown = printable(str(self.path))
-            self._warn(f"cannot read {shown}, so earlier problems are not known: {error}")
+            self._warn(
+                f"cannot read {shown}, so earlier problems are not known: "
+                f"{printable(str(error)).rstrip('.')}. Look for them in `gisagent history`."
+            )
         return self._saved
 
     def save(self, memory: NodeMemory) -> None:

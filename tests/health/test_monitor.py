@@ -207,6 +207,7 @@ def test_a_damaged_file_costs_one_warning(text):
     file.path.parent.mkdir(parents=True)
     file.path.write_text(text)
     assert (file.load(), len(warnings)) == (NodeMemory(), 1)
+    assert warnings[0].endswith("Look for them in `gisagent history`.")
 
 
 def test_a_version_without_quotes_keeps_its_digits(tmp_path):
