@@ -2,7 +2,10 @@
 
 import dataclasses
 import inspect
+import json
 import os
+import shutil
+import tarfile
 import typing
 
 import pytest
@@ -11,20 +14,29 @@ import typer
 import gisagent
 from gisagent.cli import gis
 from gisagent.cli.main import COMMANDS, build_app
+from gisagent.daemon.published import Published
+from gisagent.health.history.card import public_json
+from gisagent.health.history.store import read_history
+from gisagent.health.memory_file import MemoryFile
+from gisagent.jobs.requests import Stop
 from gisagent.jobs.track import TrackedJob
 from gisagent.model.gpu_map import Conflict
+from gisagent.model.health import Problem
 from gisagent.model.report import Report
 from gisagent.reports.groups import Group
 from gisagent.reports.interactive import JobReport, JobReports
 from gisagent.reports.ranking import Ranking
 from gisagent.reports.spreadsheet import COLUMNS, GROUP_COLUMNS
 from gisagent.settings import ROWS, load_settings
+from gisagent.util.typed_json import decode, encode
 from tests.daemon.metrics_page import METRICS
 from tests.daemon.running import Daemon
+from tests.records.test_files import leaves
 from tests.support import DATA, eventually
 
 PINNED = DATA / "public-interface.txt"
 RECORD = DATA / "format1/record-job.json"
+ADDITIONS = DATA / "format1-additions"
 ROUTES = ("/", "/metrics", "/health", "/ready")
 JSON_ROUTES = ("/api/v1/gpus", "/api/v1/readings", "/api/v1/jobs")
 
@@ -69,9 +81,27 @@ def python_names():
         names = (field.name for field in dataclasses.fields(kind))
         yield from (f"python {kind.__name__}.{name}" for name in names)
     for kind in (TrackedJob, JobReport, JobReports):
-        yield from (f"python {kind.__name__}.{name}" for name in vars(kind) if name[0] != "_")
+        for name, value in vars(kind).items():
+            if name[0] != "_":
+                yield (method := f"python {kind.__name__}.{name}")
+                if inspect.isfunction(value):
+                    _, *parameters = inspect.signature(value).parameters
+                    yield from (f"{method}({parameter})" for parameter in parameters)
     for per in ("run", "sample"):
         yield from (f"python rows({per}) {key}" for key in gisagent.load(RECORD).rows(per)[0])
+    phases = gisagent.load(ADDITIONS / "record-phases.json")
+    for per, rows in (("phase", phases.rows("phase")), ("by", phases.rows(by="job"))):
+        yield from (f"python rows({per}) {key}" for key in rows[0] if key != "label_lr")
+
+
+def bundled(node, tmp_path):
+    # This history has a failed run with no record, so the manifest says that it is missing.
+    state = shutil.copytree(ADDITIONS / "state", tmp_path / "copy")
+    assert node.run("history", "--state-dir", state, "--bundle", "bundle.tar.gz").returncode == 0
+    with tarfile.open(tmp_path / "bundle.tar.gz") as archive:
+        yield from (f"file {name}" for name in archive.getnames())
+        manifest = json.load(archive.extractfile("gisagent-bundle/manifest.json"))
+    yield from json_keys(manifest, "bundle manifest")
 
 
 def served(node, tmp_path):
@@ -101,6 +131,7 @@ def test_nothing_public_disappears_and_nothing_new_goes_unlisted(simulate, tmp_p
     node = simulate("mig")
     report = node.json("report", RECORD)
     benchmarked = json_keys(node.json("list", "--benchmark"), "list")
+    series = node.run("report", RECORD, "--series").stdout.splitlines()[0].split(",")
     present = {
         *flags(typer.main.get_command(build_app(COMMANDS)), "gisagent"),
         *flags(typer.main.get_command(gis.app), "gis"),
@@ -119,6 +150,7 @@ def test_nothing_public_disappears_and_nothing_new_goes_unlisted(simulate, tmp_p
         *(f"json report.{key}" for key in node.json("report", RECORD, "--by", "job")),
         *value_keys(Group, "json report.groups[]"),
         *(f"csv report --by {place:03} {column}" for place, column in enumerate(GROUP_COLUMNS)),
+        *(f"csv report --series {column}" for column in series),
         *json_keys(node.json("list", "--verify"), "list"),
         # A benchmark's other keys are pinned with the report's.
         *(key for key in benchmarked if key.endswith((".benchmark", ".score"))),
@@ -126,6 +158,9 @@ def test_nothing_public_disappears_and_nothing_new_goes_unlisted(simulate, tmp_p
         *json_keys({**node.json("resolve", "--to", "uuid"), "gpus": []}, "resolve"),
         *json_keys(node.json("doctor"), "doctor"),
         *json_keys(node.json("health"), "health"),
+        *value_keys(Problem, "json health.health.problems[]"),
+        *value_keys(Problem, "json health.gpus[].health.problems[]"),
+        *bundled(node, tmp_path),
         *served(node, tmp_path),
     }
     pinned = set(PINNED.read_text().splitlines())
@@ -156,3 +191,39 @@ def test_a_capture_of_format_1_opens_whole(simulate):
         (g["uuid"], g["bus_id"], g["name"], g["index"]["minor"]) for g in node.json("list")["gpus"]
     ]
     assert listed == [(c["uuid"], c["bus_id"], c["name"], c["minor"]) for c in stored["cards"]]
+
+
+def assert_kept(stored, opened):
+    stored, opened = dict(leaves(stored)), dict(leaves(opened))
+    assert {place: opened.get(place, "lost") for place in stored} == stored
+
+
+def test_a_health_file_of_format_1_opens_whole(node):
+    file = MemoryFile(node.settings, pytest.fail)
+    file.path.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(ADDITIONS / "state/health.json", file.path)
+    assert_kept(json.loads(file.path.read_text()), {"format_version": 1, **encode(file.load())})
+
+
+def test_a_history_of_format_1_opens_whole():
+    """Not through `gisagent history`, which will leave these events out after five years."""
+    paths = sorted((ADDITIONS / "state/history").iterdir())
+    assert len(paths) == 3
+    for path in paths:
+        stored, history = json.loads(path.read_text()), read_history(path)
+        (shown,) = public_json([history], simulated=True)["gpus"]
+        assert_kept({"uuid": stored["uuid"], **stored["identity"]}, shown)
+        assert_kept(stored["events"], shown["events"])
+        assert_kept(stored["unended"], encode(history.unended))
+
+
+def test_published_diagnoses_of_format_1_open_whole():
+    path = ADDITIONS / "state/published.json"
+    tables = Published(path, lambda _, text: pytest.fail(text)).current()
+    assert len(tables["diag_result"]) == 2
+    assert_kept(json.loads(path.read_text()), {"format_version": 1, **tables})
+
+
+def test_mail_that_waited_through_an_upgrade_opens_whole():
+    stored = json.loads((ADDITIONS / "mail-job-stop.json").read_text())
+    assert_kept(stored, encode(decode(Stop, stored)))

@@ -20,6 +20,7 @@ from tests.reports.results import judged, stress
 from tests.support import DATA, ROOT, gisagent
 
 FIXTURES = [DATA / "format1" / f"record-{kind}.json" for kind in ("job", "stress", "bench")]
+ADDITIONS = [DATA / "format1-additions" / f"record-{kind}.json" for kind in ("diag", "phases")]
 
 
 def leaves(value, path=()):
@@ -30,7 +31,7 @@ def leaves(value, path=()):
         yield path, value
 
 
-@pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [*FIXTURES, *ADDITIONS], ids=lambda path: path.stem)
 def test_a_record_of_format_1_opens_whole(path):
     saved = json.loads(path.read_text())
     del saved["format"]
