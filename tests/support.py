@@ -1,6 +1,5 @@
 """What tests drive: the real command line, on a simulated node."""
 
-import ctypes
 import json
 import os
 import subprocess
@@ -8,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+from gisagent.jobs.launch.reservations import Reservations, _libc
 from gisagent.settings import load_settings
 
 ROOT = Path(__file__).parents[1]
@@ -75,12 +75,10 @@ class SimulatedNode:
 
 def remove_reservations(settings, uuids):
     """The kernel would keep a simulated node's semaphores until a reboot."""
-    from gisagent.jobs.launch.reservations import Reservations
-
-    libc, reservations = ctypes.CDLL(None), Reservations(settings)
+    reservations = Reservations(settings)
     for name in ("lock", *uuids):
-        if (found := libc.semget(reservations.key(name), 0, 0)) >= 0:
-            libc.semctl(found, 0, IPC_RMID)
+        if (found := _libc.semget(reservations.key(name), 0, 0)) >= 0:
+            _libc.semctl(found, 0, IPC_RMID)
 
 
 def check_golden(path, text):
