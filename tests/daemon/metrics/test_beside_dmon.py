@@ -1,6 +1,7 @@
 """A counters file that names all of DCGM's fields, beside ``dcgmi dmon`` on an idle node.
 
-NVSwitches and MIG instances are compared where the driver, or DCGM_TEST_NVML's, has them.
+NVSwitches, MIG instances and links are compared where the driver, or DCGM_TEST_NVML's, has them.
+Only an engine that runs as root lists MIG instances.
 """
 
 import json
@@ -33,6 +34,13 @@ for part, (_, number) in instances.items():
     rows.append((f"i:{number}", (4, 5), {"UUID": part.device, "GPU_I_ID": str(part.part)}))
 for number in dcgm.call_if_supported("GetEntityGroupEntities", entities.SWITCH, 0) or ():
     rows.append((f"n:{number}", (3,), {"nvswitch": f"nvswitch{number}"}))
+# One link of each device is enough to show that its ID is packed as DCGM reads it.
+for link in {(link.kind, link.device): link for link in entities.links_up(dcgm)}.values():
+    if link.kind == "switch_link":
+        name, labels = f"switch_link:{link.device}", {"nvswitch": f"nvswitch{link.device}"}
+    else:
+        name, labels = f"gpu_link:{dcgm.gpu_ids[link.device]}", {"gpu_uuid": link.device}
+    rows.append((f"{name}:{link.part}", (entities.LINK,), {**labels, "nvlink": str(link.part)}))
 print(json.dumps([fields, rows]))
 """
 # DCGM says 0 where a card has no such thing, and we serve nothing.
@@ -112,7 +120,10 @@ def test_each_served_field_equals_dmons(real_engine, serve, tmp_path, source):
     before = samples()
     flags = ("--dcgm-host", "off") if source == "nvml" else ()
     daemon = serve("-f", tmp_path / "all.csv", *flags, env={"GISAGENT_DCGM_PROFILING": "true"})
-    # Rates need two readings, and some of DCGM's watches a second turn.
-    scrape = daemon.until(lambda scrape: scrape.value("rounds_total") > 125)
+    # The engine may have a profiling value only at its third turn, which the daemon reads at its
+    # own fourth, after 30 s.
+    scrape = daemon.until(lambda scrape: scrape.value("rounds_total") > 175)
     assert faults_of(scrape, before, samples()) == {}
     assert sum(map(len, before.values())) >= 20
+    # An older dcgmi cannot name a link.
+    assert [entity for entity in before if not before[entity] and "link" not in entity] == []
