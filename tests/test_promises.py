@@ -31,7 +31,7 @@ from gisagent.settings import ROWS, load_settings
 from gisagent.util.typed_json import decode, encode
 from tests.daemon.metrics_page import METRICS
 from tests.daemon.running import Daemon
-from tests.records.test_files import leaves
+from tests.records.test_files import assert_kept
 from tests.support import DATA, eventually
 
 PINNED = DATA / "public-interface.txt"
@@ -191,11 +191,6 @@ def test_a_capture_of_format_1_opens_whole(simulate):
         (g["uuid"], g["bus_id"], g["name"], g["index"]["minor"]) for g in node.json("list")["gpus"]
     ]
     assert listed == [(c["uuid"], c["bus_id"], c["name"], c["minor"]) for c in stored["cards"]]
-
-
-def assert_kept(stored, opened):
-    stored, opened = dict(leaves(stored)), dict(leaves(opened))
-    assert {place: opened.get(place, "lost") for place in stored} == stored
 
 
 def test_a_health_file_of_format_1_opens_whole(node):

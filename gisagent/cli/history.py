@@ -1,6 +1,5 @@
 """gisagent history"""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from gisagent.settings import Settings
 from gisagent.util.errors import UnavailableError, UsageError
 from gisagent.util.text import printable, quoted
 from gisagent.util.times import parse_since
+from gisagent.util.words import local_time
 
 _LABELS = {
     "serial": "serial",
@@ -192,7 +192,4 @@ def _row(event: Event) -> list[str]:
 
 
 def _time(seconds: float) -> str:
-    try:
-        return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
-    except (OverflowError, OSError, ValueError):
-        return "unknown time"
+    return local_time(seconds, unknown="unknown time")

@@ -54,11 +54,13 @@ def duration(seconds: float | None) -> str:
     return f"{hours} h {minutes:02} min" if hours else f"{minutes} min {rest:02} s"
 
 
-def local_time(timestamp: float | None, layout: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
+def local_time(
+    timestamp: float | None, layout: str = "%Y-%m-%d %H:%M:%S %Z", *, unknown: str = UNKNOWN
+) -> str:
     try:
-        return UNKNOWN if timestamp is None else time.strftime(layout, time.localtime(timestamp))
+        return unknown if timestamp is None else time.strftime(layout, time.localtime(timestamp))
     except (OverflowError, OSError, ValueError):
-        return UNKNOWN
+        return unknown
 
 
 def signal_name(number: int) -> str:

@@ -31,13 +31,17 @@ def leaves(value, path=()):
         yield path, value
 
 
+def assert_kept(stored, opened):
+    stored, opened = dict(leaves(stored)), dict(leaves(opened))
+    assert {place: opened.get(place, "lost") for place in stored} == stored
+
+
 @pytest.mark.parametrize("path", [*FIXTURES, *ADDITIONS], ids=lambda path: path.stem)
 def test_a_record_of_format_1_opens_whole(path):
     saved = json.loads(path.read_text())
     del saved["format"]
     [report] = read_records([path], pytest.fail, series=True)
-    opened = dict(leaves(report.to_json(series=True)))
-    assert {place: opened.get(place, "lost") for place, _ in leaves(saved)} == dict(leaves(saved))
+    assert_kept(saved, report.to_json(series=True))
     [job] = json.loads(gisagent("report", path, "--json").stdout)["jobs"]
     assert job["total"]["energy_joules"] == saved["total"]["energy_joules"] > 0
     assert job["verdict"] == saved["verdict"]
