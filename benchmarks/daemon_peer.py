@@ -18,6 +18,7 @@ from pathlib import Path
 from daemon_probe import Exporter, cpu_seconds, family, free_port, memory_mb, wait_for
 
 import gisagent
+from gisagent.daemon.metrics.dcgm_exporter.counters import KNOWN
 from gisagent.owners.host_sampler import HostSampler, Scope
 from gisagent.sources.fields import FIELDS
 from gisagent.sources.machine import Machine
@@ -65,7 +66,9 @@ def run(mode, arguments, folder, peer, stack):
     others, host = {}, "off"
     if mode == "dcgm":
         others["nv-hostengine"], host = start_engine(arguments.dcgm, stack)
-    ours = stack.enter_context(Exporter.gisagent(folder, "--dcgm-host", host))
+    # Every reading that NVML can give, the optional ones too.
+    (counters := folder / "counters.csv").write_text("\n".join(KNOWN))
+    ours = stack.enter_context(Exporter.gisagent(folder, "--dcgm-host", host, "-f", counters))
     port = free_port()
     command = [sys.executable, "-m", "nvitop_exporter", "--bind-address", "127.0.0.1"]
     command += ["--port", str(port), "--interval", "1", "--hostname", "node"]

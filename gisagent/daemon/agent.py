@@ -66,7 +66,10 @@ class Agent:
             return
         try:
             snapshot = self._node.snapshot(
-                detail=self.jobs.detail, everything=everything, costly=True
+                detail=self.jobs.detail,
+                spare_energy=self.jobs.plan_round(),
+                everything=everything,
+                costly=True,
             )
             self._observe(snapshot)
             # Last, so that a fault over jobs leaves the cards' own metrics whole.

@@ -66,6 +66,7 @@ class WatchedNode(Node):
         uuids: Iterable[str] | None = None,
         *,
         detail: Collection[str] = (),
+        spare_energy: Collection[str] = (),
         everything: bool = False,
         costly: bool = False,
         wait: float | None = None,
@@ -74,7 +75,12 @@ class WatchedNode(Node):
             self.map()
             self.dcgm_health.ask()
         snapshot = super().snapshot(
-            uuids, detail=detail, everything=everything, costly=costly, wait=wait
+            uuids,
+            detail=detail,
+            spare_energy=spare_energy,
+            everything=everything,
+            costly=costly,
+            wait=wait,
         )
         if self._memory is None:
             self.health.observe(snapshot, NodeFacts())

@@ -235,7 +235,9 @@ class Recording:
                 seconds=seconds,
             )
         gpus = tuple(
-            with_dcgm(totals.report(self._host, clock, self.ended), (dcgm or {}).get(key))
+            with_dcgm(
+                totals.report(self._host, clock, self.ended, running=running), (dcgm or {}).get(key)
+            )
             for key, totals in self._totals.items()
         )
         hosts, notes = (self._host,), tuple(self._notes)

@@ -110,6 +110,7 @@ class Node:
         uuids: Iterable[str] | None = None,
         *,
         detail: Collection[str] = (),
+        spare_energy: Collection[str] = (),
         everything: bool = False,
         costly: bool = False,
         wait: float | None = None,
@@ -117,7 +118,8 @@ class Node:
         """One round of readings of these cards or slices, or of all, within ``wait`` seconds.
 
         For those in ``detail``, peaks are watched between rounds, and per-process utilization,
-        energy and activity are read in each. ``everything`` ignores the fields' cadences.
+        energy and activity are read in each; but the energy of the cards in ``spare_energy`` only
+        at its cadence. ``everything`` ignores the fields' cadences.
         Costly and optional fields are read only with ``costly``, and only when they are due.
         """
         self.map()
@@ -128,7 +130,14 @@ class Node:
         now, monotonic = time.time(), time.monotonic()
         self._xids.follow(gpu_map)
         result = self._sampler.sample(
-            self._nvml, cards, detailed, everything, costly, deadline, patient=wait is None
+            self._nvml,
+            cards,
+            detailed,
+            everything,
+            costly,
+            deadline,
+            patient=wait is None,
+            spare_energy=spare_energy,
         )
         self._xids.read_kernel_log()
         self._in_doubt |= result.map_in_doubt

@@ -90,6 +90,7 @@ class Sampler:
         deadline: float,
         *,
         patient: bool = False,
+        spare_energy: Collection[str] = (),
     ) -> SampledRound:
         """``patient``: the deadline is put off for a card whose last reply came, but too late."""
         for uuid in self._cards.keys() - cards.keys():
@@ -114,7 +115,8 @@ class Sampler:
             # asked for again, so with the same deadline a slow card would never be read.
             if self._reply(uuid, card) and patient:
                 deadline = max(deadline, time.monotonic() + _SLOW_CARD_SECONDS)
-            asked[uuid] = self._ask(nvml, gpu, card, uuid in detail, everything, costly)
+            energy = everything or (uuid in detail and uuid not in spare_energy)
+            asked[uuid] = self._ask(nvml, gpu, card, uuid in detail, energy, everything, costly)
         for uuid in asked:
             if (reply := self._cards[uuid].nvml) and not finishes(reply, deadline):
                 self.errors["nvml", "timeout"] += 1
@@ -129,11 +131,18 @@ class Sampler:
         return result
 
     def _ask(
-        self, nvml: NvmlClient, gpu: Gpu, card: _Card, detail: bool, everything: bool, costly: bool
+        self,
+        nvml: NvmlClient,
+        gpu: Gpu,
+        card: _Card,
+        detail: bool,
+        energy: bool,
+        everything: bool,
+        costly: bool,
     ) -> tuple[list[str], Future[dict[int, float]] | None]:
         uuid, now = str(gpu.uuid), time.monotonic()
         # Energy comes first, so that it is read as near to a job's start and end as can be.
-        names = ["energy_joules"] if detail or everything else []
+        names = ["energy_joules"] if energy else []
         for (cadence, is_costly), group in self._groups.items():
             due = now >= card.due.get((cadence, is_costly), 0)
             if (due and costly) if is_costly else (due or everything):

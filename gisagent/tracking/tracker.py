@@ -73,6 +73,21 @@ class JobTracker:
         """The GPUs that need detailed snapshots."""
         return self._busy.union(*(job.recording.uuids for job in self._registry.running.values()))
 
+    def plan_round(self) -> set[str]:
+        """The cards whose energy counter, which costs 3 ms, the next round can do without.
+
+        Their power stands in until its next reading. It is read for a record that is about to
+        be written, so that a restart can count on from it, and wherever processes divide it.
+        """
+        due = {uuid for job in self._registry.plan_checkpoints() for uuid in job.recording.uuids}
+        needed = {gpu.parent_uuid or gpu.uuid for gpu in filter(None, map(self._map.find, due))}
+        samples = self._latest.samples if self._latest else {}
+        return {
+            uuid
+            for uuid, sample in samples.items()
+            if "power_watts" in sample.values and len(sample.processes or ()) <= 1
+        } - needed
+
     def observe(self, snapshot: Snapshot, *, full: bool = False) -> None:
         """``full``: every counter was asked for, whatever its cadence."""
         self._map, self._latest = snapshot.map, snapshot

@@ -18,9 +18,14 @@ class Device:
         self.values, self.held, self.asked, self.listings = values, GIB, [], 0
         self.handle = self
 
-    def read(self, names):
-        self.asked += names
-        return {name: self.values[name] for name in names if name in self.values}, set()
+    def polled(self, how):
+        name = next(name for name, row in FIELDS.items() if row.nvml is how)
+
+        def poll():
+            self.asked.append(name)
+            return round(self.values[name] / how.scale) if name in self.values else None
+
+        return poll
 
     def running(self):
         self.listings += 1
@@ -74,7 +79,7 @@ def test_a_spike_on_a_slice_is_kept_where_only_the_slices_give_their_memory():
 def test_an_impossible_value_is_no_extreme_and_each_sample_has_its_own():
     card = Device()
     watch = watching(card=card)
-    for watts in (300, 4_294_967, float("nan"), 100, 200):
+    for watts in (300, 4_294_967, 100, 200):
         card.values["power_watts"] = watts
         watch.poll()
     assert watch.take()["card"].extremes == {"power_watts": (100, 300)}

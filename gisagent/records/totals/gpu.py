@@ -235,7 +235,9 @@ class GpuTotals:
         known = self._granted or self._processes.all_attributed
         return self._highest_share_joules if known and self._energy.seconds else None
 
-    def report(self, host: str, clock: float, ended: float = math.inf) -> GpuReport:
+    def report(
+        self, host: str, clock: float, ended: float = math.inf, *, running: bool = False
+    ) -> GpuReport:
         """``clock``: the wall clock less the monotonic one."""
         gpu, levels = self.gpu, dict(self._levels)
         end = max(self._last if ended == math.inf else ended, self.start)
@@ -254,7 +256,8 @@ class GpuTotals:
         estimated |= set() if exact else {XIDS}
         growth = {name: sum(row.growth for row in rows) for name, rows in stretches.items()}
         if joules := growth.get(ENERGY):
-            figures["energy_source"] = self._energy.source(self._interval)
+            read_again = running and ENERGY in self._closing
+            figures["energy_source"] = self._energy.source(self._interval, read_again=read_again)
             if ENERGY in estimated and figures["energy_source"] == "counter":
                 figures["energy_source"] = "mixed"
         if joules is not None and self.energy_share is not None:

@@ -215,12 +215,15 @@ class Energy:
         rows = (*self.counter.counted.rows, *self._integrated.rows, *self._pending.rows)
         return sorted(rows, key=lambda row: (row.start_seconds, row.end_seconds))
 
-    def source(self, interval: float) -> Literal["counter", "integrated", "mixed"] | None:
+    def source(
+        self, interval: float, *, read_again: bool
+    ) -> Literal["counter", "integrated", "mixed"] | None:
+        """``read_again``: the counter's next reading is still to come."""
         if not self.counter.counted.seconds:
             return "integrated" if self.seconds else None
         # A job that the daemon finds has its first counter reading one interval later.
         late = self._integrated.seconds > interval + SLACK_SECONDS / 2
-        stopped = self._pending.seconds > SLACK_SECONDS
+        stopped = self._pending.seconds > SLACK_SECONDS and (self._stuck or not read_again)
         return "mixed" if self._broken or late or stopped else "counter"
 
 

@@ -38,7 +38,7 @@ class CardSampler:
             if (running := listed[uuid]) is not None:
                 processes = list(with_peak_memory(peaks.processes, running).values())
                 if use and processes and uuid == card_uuid:
-                    processes = use.added_to(processes)
+                    processes = use.added_to(processes, values)
             readings[uuid] = Reading(
                 values,
                 peaks.extremes,

@@ -1,16 +1,16 @@
 """Watches a card and its MIG slices between two samples, so that a short peak is not missed."""
 
-import contextlib
-import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from gisagent.model.field import Fields
+from gisagent.model.field import Field, Fields, NvmlCall, scaled
 from gisagent.model.snapshot import GpuProcess
+from gisagent.sources.nvml.polled import Poll
 from gisagent.sources.nvml.processes import ProcessLists, running_on
-from gisagent.sources.nvml.readings import CardLostError, Reader
+from gisagent.sources.nvml.readings import Reader
 
 POLL_SECONDS = 0.05
 _MEMORY = "memory_used_bytes"
@@ -24,24 +24,37 @@ class Peaks:
     processes: dict[int, GpuProcess] = field(default_factory=dict)
 
 
+@dataclass(slots=True)
+class _Watched:
+    """One reading of one card or slice."""
+
+    uuid: str
+    row: Field
+    scale: float
+    poll: Poll
+    # The number of polls from one of its reads to the next.
+    every: int
+    last: int | None = None
+
+
 class PeakWatch:
     """The card's reader comes first in ``readers``.
 
-    It runs for as long as any job does, so it asks the driver only for what can have changed.
+    It runs for as long as any job does, so it does nothing for what cannot have changed.
     """
 
     def __init__(self, lists: ProcessLists, readers: Mapping[str, Reader], fields: Fields) -> None:
-        self._lists, self._readers, self._fields = lists, readers, fields
-        # Each with the number of polls from one of its reads to the next.
-        self._rows = [
-            (row, max(int(row.renewed_seconds / POLL_SECONDS), 1))
+        self._lists, self._readers = lists, readers
+        self._watched = [
+            _Watched(uuid, row, how.scale, reader.polled(how), _polls_apart(row))
+            for position, (uuid, reader) in enumerate(readers.items())
             for row in fields.values()
-            if row.peaks
+            if row.peaks and (row.per_slice or not position)
+            if isinstance(how := row.nvml, NvmlCall)
         ]
         self._lock = threading.Lock()
-        self._peaks: dict[str, Peaks] = {}
+        self._peaks: defaultdict[str, Peaks] = defaultdict(Peaks)
         self._polls = 0
-        self._memory: list[float | None] = []
         self._stopped = False
 
     def start(self) -> None:
@@ -53,42 +66,51 @@ class PeakWatch:
     def take(self) -> dict[str, Peaks]:
         """By UUID, since the last call."""
         with self._lock:
-            peaks, self._peaks, self._polls = self._peaks, {}, 0
-        return peaks
+            peaks, self._peaks, self._polls = self._peaks, defaultdict(Peaks), 0
+        return dict(peaks)
 
     def poll(self) -> None:
         """The first poll after `take` reads everything."""
         with self._lock:
             polls, self._polls = self._polls, self._polls + 1
-        due = [row for row, every in self._rows if not polls % every]
-        found = {
-            uuid: reader.read([row.name for row in due if row.per_slice or not position])[0]
-            for position, (uuid, reader) in enumerate(self._readers.items())
-        }
+        memory_known, memory_changed = False, not polls
+        for watched in self._watched:
+            if polls % watched.every:
+                continue
+            number = watched.poll()
+            if watched.row.name == _MEMORY:
+                memory_known |= number is not None
+                memory_changed |= number != watched.last
+            if number is not None and (number != watched.last or not polls):
+                self._widen(watched, scaled(number, watched.scale))
+            watched.last = number
         # A process cannot start, end or grow without a change in the memory that is in use.
-        before, self._memory = self._memory, [values.get(_MEMORY) for values in found.values()]
-        unchanged = self._memory == before and any(used is not None for used in before)
-        running = {} if polls and unchanged else running_on(self._lists, self._readers)
-        with self._lock:
-            for uuid, values in found.items():
-                self._add(uuid, values, running.get(uuid))
+        if memory_changed or not memory_known:
+            self._list_processes()
 
     def _run(self) -> None:
         while not self._stopped:
-            with contextlib.suppress(CardLostError):
-                self.poll()
+            self.poll()
             time.sleep(POLL_SECONDS)
 
-    def _add(
-        self, uuid: str, values: dict[str, float], running: dict[int, GpuProcess] | None
-    ) -> None:
-        peaks = self._peaks.get(uuid) or self._peaks.setdefault(uuid, Peaks())
-        for name, value in values.items():
-            low, high = peaks.extremes.get(name, (math.inf, -math.inf))
-            if not low <= value <= high and self._fields[name].accepts(value):
-                peaks.extremes[name] = min(low, value), max(high, value)
-        if running:
-            peaks.processes = with_peak_memory(peaks.processes, running)
+    def _widen(self, watched: _Watched, value: float) -> None:
+        if watched.row.accepts(value):
+            with self._lock:
+                extremes = self._peaks[watched.uuid].extremes
+                low, high = extremes.get(watched.row.name, (value, value))
+                extremes[watched.row.name] = min(low, value), max(high, value)
+
+    def _list_processes(self) -> None:
+        listed = running_on(self._lists, self._readers)
+        with self._lock:
+            for uuid, running in listed.items():
+                if running:
+                    peaks = self._peaks[uuid]
+                    peaks.processes = with_peak_memory(peaks.processes, running)
+
+
+def _polls_apart(row: Field) -> int:
+    return max(int(row.renewed_seconds / POLL_SECONDS), 1)
 
 
 def with_peak_memory(

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,8 @@ from gisagent.model.snapshot import GpuProcess
 from gisagent.sources.nvml.binding import NOT_FOUND, TOO_SMALL, read_string
 from gisagent.sources.nvml.readings import Reader
 
+# For so long, a lone process that was as busy as its card is taken to stay so.
+ALONE_SECONDS, SAME_USE = 10, 0.03
 _MEMORY_UNKNOWN = 2**64 - 1
 # Every version of the record starts with the PID and the bytes in use.
 _RECORD_START = struct.Struct("I4xQ")
@@ -72,19 +74,41 @@ def _records(call: Any, handle: Any, size: int) -> list[tuple[int, int]] | None:
 
 
 class ProcessUse:
-    """Each process's mean utilization since the last call."""
+    """Each process's mean utilization since the last call.
+
+    Asking for it costs 2 ms, and a process that has the card to itself can be given the card's.
+    A container may not be shown the other processes, so the driver must confirm that it is alone.
+    """
 
     def __init__(self, nvml: Any, handle: Any) -> None:
         self._nvml, self._handle = nvml, handle
         self._since = time.time_ns() // 1_000 - 1_000_000
+        # The PID that was alone, and until when that is believed.
+        self._alone: tuple[int, float] | None = None
 
-    def added_to(self, processes: Iterable[GpuProcess]) -> list[GpuProcess]:
-        since, self._since = self._since, time.time_ns() // 1_000
+    def added_to(self, processes: list[GpuProcess], card: Mapping[str, float]) -> list[GpuProcess]:
+        """``card``: the card's readings of this moment."""
+        since, self._since, now = self._since, time.time_ns() // 1_000, time.monotonic()
+        busy, memory = card.get("utilization_ratio"), card.get("memory_utilization_ratio")
+        alone, self._alone = self._alone, None
+        if len(processes) > 1 or busy is None or memory is None or max(busy, memory) > 1:
+            return self._from_the_driver(processes, since)
+        if alone and alone[0] == processes[0].pid and now < alone[1]:
+            self._alone = alone
+            (lone,) = processes
+            return [replace(lone, sm_utilization_ratio=busy, memory_utilization_ratio=memory)]
+        (process,) = self._from_the_driver(processes, since)
+        # An idle card shows nothing of who else is on it.
+        if process.sm_utilization_ratio and abs(process.sm_utilization_ratio - busy) <= SAME_USE:
+            self._alone = process.pid, now + ALONE_SECONDS
+        return [process]
+
+    def _from_the_driver(self, processes: list[GpuProcess], since: int) -> list[GpuProcess]:
         try:
             samples = self._nvml.nvmlDeviceGetProcessUtilization(self._handle, since)
         except self._nvml.NVMLError as error:
             if error.value != NOT_FOUND:
-                return list(processes)
+                return processes
             samples = []
         by_pid: dict[int, list[Any]] = {}
         for sample in samples:

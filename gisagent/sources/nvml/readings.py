@@ -10,6 +10,7 @@ from gisagent.sources.nvml import status
 from gisagent.sources.nvml.binding import LOST, UNSUPPORTED
 from gisagent.sources.nvml.gpm import Gpm
 from gisagent.sources.nvml.nvlink import NvLinks
+from gisagent.sources.nvml.polled import Poll, polled
 from gisagent.sources.nvml.texts import read_text
 from gisagent.sources.nvml.values import read_values
 
@@ -85,6 +86,9 @@ class Reader:
             elif code not in UNSUPPORTED:
                 failed.add(name)
         return values, failed
+
+    def polled(self, how: NvmlCall) -> Poll:
+        return polled(self._nvml, self.handle, how)
 
     def read_texts(self, names: Iterable[str]) -> dict[str, str]:
         rows = ((name, self._fields[name].nvml) for name in names)
