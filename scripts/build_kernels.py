@@ -19,16 +19,19 @@ ASSEMBLERS = (NVIDIA / "cuda_nvcc/bin/ptxas", NVIDIA / "cu13/bin/ptxas")
 SOURCE = b'#include "units.cu"\n#include "memory.cu"\n'
 # The Jetson TX1 and TX2 give a block half of an SM's registers.
 HALF_THE_REGISTERS = (53, 62)
-# In one step of each unit. fp16's 47 are shared between its two pipes.
+# In one step of each unit. fp16 has 94 in one pipe, and again as many that its two pipes share.
 HOPPER_INSTRUCTIONS = {
-    "DFMA": 15,
-    "FFMA": 150,
-    "HFMA2 ": 20,
-    "HFMA2.MMA": 20,
+    "DFMA": 46,
+    "DMUL": 23,
+    "FFMA": 188,
+    "FMUL ": 94,
+    "HFMA2 ": 130,
+    "HFMA2.MMA": 40,
     "MUFU": 18,
     "DMMA": 7,
-    "HMMA": 37,
-    "IMMA": 11,
+    "HMMA": 51,
+    "HGMMA": 8,
+    "IMMA": 17,
     "QGMMA": 3,
 }
 HEADING = "// Made from units.cu and memory.cu by scripts/build-kernels. Do not edit.\n"

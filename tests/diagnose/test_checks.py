@@ -33,7 +33,7 @@ MARCH = 1_773_500_000
 SHARED = Verdict("pass", (), (Reason("shared", "", ""),))
 
 
-def speeds(memory=4.22e12, host=53e9, per_clock=155, generation=5, lanes=16, **more):
+def speeds(memory=4.22e12, host=53e9, per_clock=138, generation=5, lanes=16, **more):
     compute = {"builtin_fp32": Rate(40e12, per_sm_clock=per_clock)}
     links = Rate(host), Rate(host * 1.02), {}, generation, 5, lanes, 16
     return replace(BenchResult(compute, Rate(memory), *links, compute_capability="9.0"), **more)
@@ -59,10 +59,10 @@ def check(facts, name):
         ("memory_speed", {"memory": 0.7 * 4.22e12}, "fail"),
         ("memory_speed", {"memory": 0.7 * 4.22e12, "compute_capability": "8.0"}, "warning"),
         ("memory_speed", {"memory": 0.4 * 4.22e12, "compute_capability": "8.0"}, "fail"),
-        ("compute_speed", {"per_clock": 140}, "pass"),
-        ("compute_speed", {"per_clock": 116}, "warning"),
-        ("compute_speed", {"per_clock": 70}, "fail"),
-        ("compute_speed", {"per_clock": 70, "compute_capability": "8.0"}, "pass"),
+        ("compute_speed", {"per_clock": 123}, "pass"),
+        ("compute_speed", {"per_clock": 103}, "warning"),
+        ("compute_speed", {"per_clock": 62}, "fail"),
+        ("compute_speed", {"per_clock": 62, "compute_capability": "8.0"}, "pass"),
         ("host_link", {"lanes": 8, "host": 26e9}, "pass"),
         ("host_link", {"generation": 3, "host": 13e9}, "fail"),
         # A Grace Hopper.

@@ -22,7 +22,7 @@ from gisagent.stress.worker.builtin.findings import Findings
 from gisagent.stress.worker.builtin.schedule import Schedule
 from gisagent.stress.worker.builtin.simulated_gpu import SimulatedGpu
 from gisagent.stress.worker.builtin.unit_test import UnitTest
-from gisagent.stress.worker.builtin.units import ROWS, UNITS, operand_masks, why_not
+from gisagent.stress.worker.builtin.units import ROUTINES, ROWS, UNITS, operand_masks, why_not
 from gisagent.stress.worker.builtin.vote import count_votes
 from gisagent.stress.worker.faults import Fault
 from gisagent.stress.worker.load import Load
@@ -47,7 +47,9 @@ def test_driver_460_loads_the_same_module_as_a_current_driver(capability):
 
 def test_the_units_are_in_the_kernels_order():
     source = Path(modules.FOLDER, "units.cu").read_text()
-    assert re.findall(r"\w+", re.search(r"enum Unit {(.*?)}", source, re.S)[1].lower()) == [*UNITS]
+    assert re.findall(r"\w+", re.search(r"enum Unit {(.*?)}", source, re.S)[1].lower()) == [
+        *ROUTINES
+    ]
 
 
 @pytest.mark.parametrize(
@@ -139,12 +141,15 @@ def test_from_any_seed_two_laps_run_each_unit_and_ask_each_for_a_known_answer(se
 
 
 def test_each_unit_meets_every_range_on_every_warp_beside_the_unit_that_draws_the_most():
-    schedule, met = Schedule(list(UNITS)), set()
-    for turn in map(schedule.turn, range(10 * schedule.lap)):
+    schedule, met, heater = Schedule(list(UNITS)), set(), ("tensor_fp16", "normal")
+    for turn in map(schedule.turn, range(40 * schedule.lap)):
         if turn.subject:
-            assert (("tensor_fp16", "normal", None) in turn.tasks) == (turn.subject != "fp16")
-            met |= {(task.unit, task.values, group) for group, task in enumerate(turn.tasks)}
-    assert len(met) == len(UNITS) * len(RANGES) * layout.GROUPS
+            hot = [task for task in turn.tasks if (task.unit, task.values) == heater]
+            assert len(hot) >= 2 or {task.routine for task in turn.tasks} == {"fp16_in_both_pipes"}
+            met |= {(task.routine, task.values, group) for group, task in enumerate(turn.tasks)}
+    # The heater's sums can round a wrong bit away, so they do not count as a unit's test.
+    tests = {each for each in met if each[0] != "heater"}
+    assert len(tests) == (len(UNITS) + 1) * len(RANGES) * layout.GROUPS
 
 
 def records(sms, seed=7):

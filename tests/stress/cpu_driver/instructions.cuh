@@ -69,31 +69,39 @@ template <class T> T element(const u32 *words, int index) {
     return value;
 }
 
+// The sum and the product's rounding error. A long double holds a half's product and sum exactly.
+inline _Float16 fma(_Float16 a, _Float16 b, _Float16 c) { return (long double)a * b + c; }
+template <class T> void fma_and_rounding(T a, T b, T c, void *sum, void *rounding) {
+    using std::fma, ::fma;
+    T results[] = {fma(a, b, c), fma(a, b, (T)-fma(a, b, (T)-0.0))};
+    memcpy(sum, results, sizeof a), memcpy(rounding, results + 1, sizeof a);
+}
+
 struct Fma64 {
-    enum { A = 2, B = 2, C = 2, D = 2, TERMS = 1, FLOPS = 2 * 32 };
+    enum { A = 2, B = 2, C = 2, D = 4, TERMS = 1, FLOPS = 5 * 32 };
     APPLY {
-        u64 r = bits_as<u64>(fma(element<double>(a, 0), element<double>(b, 0), element<double>(c, 0)));
-        d[0] = executed("fma.f64", r), d[1] = r >> 32;
+        fma_and_rounding(element<double>(a, 0), element<double>(b, 0), element<double>(c, 0), d, d + 2);
+        d[0] = executed("fma.f64", d[0]);
     }
 };
 
 struct Fma32 {
-    enum { A = 2, B = 1, C = 1, D = 2, TERMS = 1, FLOPS = 4 * 32 };
+    enum { A = 2, B = 1, C = 1, D = 2 * A, TERMS = 1, FLOPS = 5 * A * 32 };
     APPLY {
-        for (int i = 0; i < 2; i++)
-            d[i] = bits_as<u32>(fmaf(element<float>(a, i), element<float>(b, 0), element<float>(c, 0)));
+        for (int i = 0; i < A; i++)
+            fma_and_rounding(element<float>(a, i), element<float>(b, 0), element<float>(c, 0), d + 2 * i, d + 2 * i + 1);
         d[0] = executed("fma.f32", d[0]);
     }
 };
 
 #define HAS_FP16
 struct Fma16 {
-    enum { A = 1, B = 1, C = 1, D = 1, TERMS = 1, FLOPS = 4 * 32 };
+    enum { A = 1, B = 1, C = 1, D = 2, TERMS = 1, FLOPS = 10 * 32 };
     APPLY {
-        _Float16 r[2];
         for (int i = 0; i < 2; i++)
-            r[i] = (long double)element<_Float16>(a, i) * element<_Float16>(b, i) + element<_Float16>(c, i);
-        d[0] = executed("fma.f16", element<u32>((const u32 *)r, 0));
+            fma_and_rounding(element<_Float16>(a, i), element<_Float16>(b, i), element<_Float16>(c, i),
+                             (char *)d + 2 * i, (char *)(d + 1) + 2 * i);
+        d[0] = executed("fma.f16", d[0]);
     }
 };
 

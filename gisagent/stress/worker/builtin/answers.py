@@ -66,9 +66,14 @@ class Fma:
         return Question(*(pack(unpack(bits, size)[:1], size) for bits in drawn))
 
     def answer(self, question: Question, terms: int) -> Answer:
-        width = self._kind.width
-        elements = zip(*(unpack(operand, width) for operand in question))
-        return _in_every_lane([self._kind.fma(*each) for each in elements], width)
+        """The sum, and then what rounding takes off the product."""
+        kind, words = self._kind, max(self._kind.width // 32, 1)
+        elements = list(zip(*(unpack(operand, kind.width) for operand in question)))
+        sums = [kind.fma(a, b, c) for a, b, c in elements]
+        # Adding -0 changes nothing, not even the sign of a zero.
+        roundings = [kind.fma(a, b, kind.fma(a, b, kind.sign) ^ kind.sign) for a, b, _ in elements]
+        first, second = (unpack(pack(each, kind.width), 32)[:words] for each in (sums, roundings))
+        return [(first + second) * (2 // words)] * LANES
 
 
 class Matrix:

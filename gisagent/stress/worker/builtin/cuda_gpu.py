@@ -13,7 +13,7 @@ from . import layout, modules
 from .driver import PEER_ACCESS_ALREADY_ENABLED, CudaError, Driver
 from .gpu import QUEUE_DEPTH
 from .layout import RECORD_BYTES, ROW_BYTES, Launch, MemoryFaults, Pass
-from .units import ALONE, NUMBERS
+from .units import BOTH_PIPES, NUMBERS
 
 # From cuda.h.
 SHARED_BYTES, SMS, INTEGRATED, MAJOR, MINOR, SHARED_BYTES_OPT_IN = 8, 16, 18, 75, 76, 97
@@ -75,7 +75,8 @@ class CudaGpu:
         arguments = launch, c_uint64(self._records), c_uint64(self._l2_scratch)
         self._record(slot.began)
         shared = self._shared_rows * ROW_BYTES
-        kernel = self._test_fp16 if launch.groups[0].unit == NUMBERS[ALONE] else self._test_units
+        alone = launch.groups[0].unit == NUMBERS[BOTH_PIPES]
+        kernel = self._test_fp16 if alone else self._test_units
         self._run(kernel, self._blocks, layout.THREADS, shared, arguments)
         self._record(slot.ended)
         self.copy(slot.address, self._records, self._record_bytes)

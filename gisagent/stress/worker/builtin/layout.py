@@ -5,6 +5,7 @@ from ctypes import Structure, c_uint32, c_uint64, sizeof
 THREADS, GROUPS, LANES = 512, 4, 32
 GROUP_THREADS = THREADS // GROUPS
 ROW_BYTES, L2_ROWS = 16 * THREADS, 8
+COMMON_WORDS = 56
 EVERY_SM = 0xFFFFFFFF
 
 MEMORY_THREADS = 256
@@ -34,6 +35,7 @@ class Launch(Structure):
         ("shared_rows", c_uint32),
         ("injection", Injection),
         ("groups", Group * GROUPS),
+        ("common", c_uint64 * (COMMON_WORDS // 2) * 2),
     )
 
 

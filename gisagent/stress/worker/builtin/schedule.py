@@ -6,27 +6,40 @@ import random
 from typing import NamedTuple, Sequence
 
 from .answers import Question
-from .arithmetic import RANGES
-from .layout import GROUPS, Group, Operand
-from .units import ALONE, NUMBERS, UNITS, operand_masks
+from .arithmetic import RANGES, Masks
+from .layout import COMMON_WORDS, GROUPS, Group, Operand
+from .units import BOTH_PIPES, HEATER, NUMBERS, ROUTINES, UNITS, operand_masks
 
 SEEDS = 1 << 32
+# In one of so many laps, fp16 runs alone. No factor in common with the groups or the ranges.
+BOTH_PIPES_LAPS = 3
+HEATING_GROUPS = 2
 
 
 class Task(NamedTuple):
     """The work of one group of warps."""
 
-    unit: str
+    routine: str
     values: str
     question: Question | None = None
 
+    @property
+    def unit(self) -> str:
+        return ROUTINES[self.routine]
+
     def as_group(self, steps: int) -> Group:
+        operands = (Operand(_halves(drawn), _halves(fixed)) for drawn, fixed in self._masks())
+        return Group(NUMBERS[self.routine], 1 if self.question else steps, *operands)
+
+    def common_operands(self, seed: int) -> list[int]:
+        """Right operands for all threads, 64 bits each."""
+        draw, (drawn, fixed) = random.Random(seed), self._masks()[1]
+        return [draw.getrandbits(64) & drawn | fixed for _ in range(COMMON_WORDS // 2)]
+
+    def _masks(self) -> list[Masks]:
         if self.question:
-            steps, masks = 1, [(0, fixed) for fixed in self.question]
-        else:
-            masks = operand_masks(self.unit, self.values)
-        operands = (Operand(_halves(drawn), _halves(fixed)) for drawn, fixed in masks)
-        return Group(NUMBERS[self.unit], steps, *operands)
+            return [(0, fixed) for fixed in self.question]
+        return operand_masks(self.unit, self.values)
 
 
 class Turn(NamedTuple):
@@ -39,16 +52,16 @@ class Turn(NamedTuple):
 class Schedule:
     """A lap gives each unit one launch, and then asks each for a known answer.
 
-    Few units reach the power limit alone. So half of the warps run the `heater`, the unit that
-    draws the most, while the other half run the unit under test.
+    Few units reach the power limit alone. So three groups of warps run the `heater`, the unit that
+    draws the most, while the fourth runs the unit under test.
     """
 
     def __init__(self, units: Sequence[str]) -> None:
         self._units = units
         self.heater = next((unit for unit in ("tensor_fp16", "fp32") if unit in units), None)
-        together = [unit for unit in units if unit != ALONE]
+        together = [unit for unit in units if unit != "fp16"]
         self._asked = [together[n : n + GROUPS] for n in range(0, len(together), GROUPS)]
-        self._asked += [[ALONE]] if ALONE in units else []
+        self._asked += [[BOTH_PIPES]] if "fp16" in units else []
         self.lap = len(units) + len(self._asked)
 
     def asks(self, seed: int) -> bool:
@@ -63,14 +76,24 @@ class Schedule:
                 (self._asked[position - len(units)] * GROUPS)[:GROUPS],
                 random.Random(seed),
             )
-            tasks = [Task(unit, values, UNITS[unit].examiner.ask(draw, values)) for unit in asked]
-            return Turn(seed, None, tasks)
-        subject = Task(units[position], values)
+            questions = {r: UNITS[ROUTINES[r]].examiner.ask(draw, values) for r in asked}
+            return Turn(seed, None, [Task(r, values, questions[r]) for r in asked])
+        unit = units[position]
+        if unit == "fp16" and lap % BOTH_PIPES_LAPS == 0:
+            return Turn(seed, unit, [Task(BOTH_PIPES, values)] * GROUPS)
         # Small operands switch few bits, and draw less power.
-        other = Task(self.heater, "normal") if self.heater and subject.unit != ALONE else subject
-        # The halves change places, since each thread has its own part of shared memory.
-        first_half, second_half = (other, subject) if lap % 2 else (subject, other)
-        return Turn(seed, subject.unit, [first_half, first_half, second_half, second_half])
+        if self.heater == unit:
+            other = Task(unit, "normal")
+        elif self.heater:
+            other = Task(HEATER if self.heater == ROUTINES[HEATER] else self.heater, "normal")
+        else:
+            other = Task(unit, values)
+        # The groups take turns, since each thread has its own part of shared memory.
+        tasks = [
+            other if (n - lap) % GROUPS < HEATING_GROUPS else Task(unit, values)
+            for n in range(GROUPS)
+        ]
+        return Turn(seed, unit, tasks)
 
 
 def _halves(bits: int) -> tuple[int, int]:

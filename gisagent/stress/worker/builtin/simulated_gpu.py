@@ -31,7 +31,7 @@ from .layout import (
     Pass,
     Pattern,
 )
-from .units import ROWS
+from .units import ROUTINES, UNITS
 
 STEP_SECONDS = 1e-6
 BYTES_PER_SECOND = 3e12
@@ -144,7 +144,7 @@ def _checksums(seed: int, group: Group) -> bytes:
     if any(any(operand.drawn) for operand in operands):
         return _CHECKSUMS.pack(*[zlib.crc32(bytes(group), seed)] * 5) * GROUP_THREADS
     question = Question(*(operand.fixed[0] | operand.fixed[1] << 32 for operand in operands))
-    answer = ROWS[group.unit].examiner.answer(question, TERMS)
+    answer = UNITS[[*ROUTINES.values()][group.unit]].examiner.answer(question, TERMS)
     warp = b"".join(_CHECKSUMS.pack(*[*words, 0, 0, 0][:4], 0) for words in answer)
     return warp * (GROUP_THREADS // LANES)
 

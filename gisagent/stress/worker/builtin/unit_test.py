@@ -14,7 +14,7 @@ from .findings import Findings
 from .gpu import QUEUE_DEPTH, Gpu
 from .layout import EVERY_SM, GROUP_THREADS, GROUPS, THREADS, Injection, Launch
 from .schedule import Schedule, Turn
-from .units import UNITS, why_not
+from .units import NUMBERS, UNITS, why_not
 from .vote import Vote, count_votes
 
 # The longest is far below a display's watchdog, and lets the desktop move.
@@ -112,8 +112,11 @@ class UnitTest:
         # The first is longer, so that a replay gets as far as the launch that it repeats.
         stretch = 2 if turn.seed == self._first_seed else seconds / LAUNCH_SECONDS
         for group, task in enumerate(turn.tasks):
-            steps = int(self._steps.get((turn.subject, task.unit), 1) * stretch)
+            steps = int(self._steps.get((turn.subject, task.routine), 1) * stretch)
             launch.groups[group] = task.as_group(steps | 1)  # Odd: see kernels/units.cu.
+        for number, task in {NUMBERS[task.routine]: task for task in turn.tasks}.items():
+            if number < len(launch.common):
+                launch.common[number][:] = task.common_operands(turn.seed)
         self._gpu.launch(launch)
         self._queue.append((turn, launch))
         return spent
@@ -143,14 +146,14 @@ class UnitTest:
     def _balance(self, turn: Turn, launch: Launch, vote: Vote, seconds: float) -> None:
         """Set each unit's steps so that all warps end together, after LAUNCH_SECONDS."""
         cycles = [max(group.report.cycles, 1) for group in vote.groups]
-        for unit in {task.unit for task in turn.tasks}:
-            own = [group for group in range(GROUPS) if turn.tasks[group].unit == unit]
+        for routine in {task.routine for task in turn.tasks}:
+            own = [group for group in range(GROUPS) if turn.tasks[group].routine == routine]
             took = seconds * max(cycles[group] for group in own) / max(cycles)
-            before = self._steps.get((turn.subject, unit), 1)
+            before = self._steps.get((turn.subject, routine), 1)
             factor = min(launch.groups[own[0]].steps * LAUNCH_SECONDS / took / before, GROWTH)
             # Two units that share an SM slow each other, so the last stretch is taken gently.
             factor = factor**0.5 if 0.7 < factor < 1.4 else factor
-            self._steps[turn.subject, unit] = min(before * factor, MAX_STEPS)
+            self._steps[turn.subject, routine] = min(before * factor, MAX_STEPS)
 
     def _inject(self) -> None:
         if not self._fault.take("flip", "nan", "sm"):

@@ -29,7 +29,7 @@ class Unit(NamedTuple):
 
 
 def _fma(name: str, kind: Float, module: str = "sm_50") -> Unit:
-    return Unit(name, "Fused multiply-add", answers.Fma(kind), module, kind, kind)
+    return Unit(name, "Multiply, and fused multiply-add", answers.Fma(kind), module, kind, kind)
 
 
 def _matrix(
@@ -65,9 +65,11 @@ ROWS = (
 )
 # fmt: on
 UNITS = {row.name: row for row in ROWS}
-NUMBERS = {name: number for number, name in enumerate(UNITS)}
-# It has a kernel of its own, so nothing can run beside it.
-ALONE = "fp16"
+# Two more ways to run a unit. The second has a kernel of its own, so nothing can run beside it.
+HEATER, BOTH_PIPES = "heater", "fp16_in_both_pipes"
+# By the kernel's name for some work: the unit that does it.
+ROUTINES = {**{name: name for name in UNITS}, HEATER: "tensor_fp16", BOTH_PIPES: "fp16"}
+NUMBERS = {name: number for number, name in enumerate(ROUTINES)}
 
 
 @lru_cache(maxsize=None)

@@ -72,31 +72,46 @@ SPECIAL_FUNCTION(rcp)
 
 #define APPLY static __device__ void apply(const u32 *a, const u32 *b, const u32 *c, u32 *d)
 
+// Two results: a * b + c, and what rounding takes off a * b. The second is exact, so it shows a
+// wrong bit in the rounded product, and in the half of the product that the first one drops.
+// It also keeps the pipe busier: three instructions leave two results to fold.
+#define FMA_AND_ROUNDING(type, holder)                                  \
+    "{.reg ." holder " product;\n\t"                                    \
+    "fma.rn." type " %0, %2, %3, %4;\n\t"                               \
+    "mul.rn." type " product, %2, %3;\n\t"                              \
+    "neg." type " product, product;\n\t"                                \
+    "fma.rn." type " %1, %2, %3, product;}"
+
 struct Fma64 {
-    enum { A = 2, B = 2, C = 2, D = 2, TERMS = 1, FLOPS = 2 * 32 };
+    enum { A = 2, B = 2, C = 2, D = 4, TERMS = 1, FLOPS = 5 * 32 };
     APPLY {
-        double result;
-        asm volatile("fma.rn.f64 %0, %1, %2, %3;"
-                     : "=d"(result)
+        double sum, rounding;
+        asm volatile(FMA_AND_ROUNDING("f64", "f64")
+                     : "=d"(sum), "=d"(rounding)
                      : "d"(as_double(a)), "d"(as_double(b)), "d"(as_double(c)));
-        split(result, d);
+        split(sum, d), split(rounding, d + 2);
     }
 };
 
 struct Fma32 {
-    enum { A = 2, B = 1, C = 1, D = 2, TERMS = 1, FLOPS = 4 * 32 };
+    enum { A = 2, B = 1, C = 1, D = 2 * A, TERMS = 1, FLOPS = 5 * A * 32 };
     APPLY {
-        asm volatile("fma.rn.f32 %0, %1, %2, %3;" : "=r"(d[0]) : "r"(a[0]), "r"(b[0]), "r"(c[0]));
-        asm volatile("fma.rn.f32 %0, %1, %2, %3;" : "=r"(d[1]) : "r"(a[1]), "r"(b[0]), "r"(c[0]));
+#pragma unroll
+        for (int i = 0; i < A; i++)
+            asm volatile(FMA_AND_ROUNDING("f32", "b32")
+                         : "=r"(d[2 * i]), "=r"(d[2 * i + 1])
+                         : "r"(a[i]), "r"(b[0]), "r"(c[0]));
     }
 };
 
 #if __CUDA_ARCH__ >= 530
 #define HAS_FP16
 struct Fma16 {
-    enum { A = 1, B = 1, C = 1, D = 1, TERMS = 1, FLOPS = 4 * 32 };
+    enum { A = 1, B = 1, C = 1, D = 2, TERMS = 1, FLOPS = 10 * 32 };
     APPLY {
-        asm volatile("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d[0]) : "r"(a[0]), "r"(b[0]), "r"(c[0]));
+        asm volatile(FMA_AND_ROUNDING("f16x2", "b32")
+                     : "=r"(d[0]), "=r"(d[1])
+                     : "r"(a[0]), "r"(b[0]), "r"(c[0]));
     }
 };
 #endif
@@ -196,7 +211,7 @@ MMA_16_BY_8(MmaFp8, 32, "m16n8k32.row.col.f32.e4m3.e4m3.f32")
 #elif __CUDA_ARCH__ == 900
 // Hopper turns an fp8 `mma` into fp16. Only `wgmma` reaches its fp8 path: four warps work
 // together, and read the right operand from shared memory.
-#define HAS_WARPGROUP_FP8
+#define HAS_WARPGROUPS
 enum { TILE_WORDS = 32 * 8 / 4 };
 
 // Returns once every warp of the group has written its part of the tiles.
@@ -204,16 +219,36 @@ __device__ void publish_tiles(u32 group) {
     asm volatile("fence.proxy.async.shared::cta;\n\tbar.sync %0, 128;" : : "r"(group + 1) : "memory");
 }
 
+// In units of 16 bytes: the address, and the steps between pieces of 8 rows by 16 bytes.
+__device__ u64 describe_tile(const void *tile) {
+    return (__cvta_generic_to_shared(tile) & 0x3FFFF) >> 4 | 8ull << 16 | 16ull << 32;
+}
+
 __device__ void warpgroup_mma_fp8(const u32 *a, const u32 *tile, u32 *d) {
-    // In units of 16 bytes: the address, and the steps between pieces of 8 rows by 16 bytes.
-    u64 descriptor = (__cvta_generic_to_shared(tile) & 0x3FFFF) >> 4 | 8ull << 16 | 8ull << 32;
     asm volatile("wgmma.fence.sync.aligned;\n\t"
                  "wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3"
                  " {%0,%1,%2,%3}, {%4,%5,%6,%7}, %8, 1, 1, 1;\n\t"
                  "wgmma.commit_group.sync.aligned;\n\t"
                  "wgmma.wait_group.sync.aligned 0;"
                  : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe_tile(tile))
                  : "memory");
+}
+
+// The sum of a 64 x 16 matrix times each of several 16 x 64 tiles, which lie `apart` uint4s apart.
+template <int TILES> __device__ void warpgroup_sum_fp16(const u32 *a, const uint4 *tile, int apart, u32 (&d)[32]) {
+    asm volatile("wgmma.fence.sync.aligned;" : : : "memory");
+#define EIGHT(n) "+r"(d[n]), "+r"(d[n + 1]), "+r"(d[n + 2]), "+r"(d[n + 3]), \
+                 "+r"(d[n + 4]), "+r"(d[n + 5]), "+r"(d[n + 6]), "+r"(d[n + 7])
+#pragma unroll
+    for (int i = 0; i < TILES; i++)
+        asm volatile("{.reg .pred adds; setp.ne.u32 adds, %37, 0;\n\t"
+                     "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16"
+                     " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,"
+                     "%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, adds, 1, 1, 0;}"
+                     : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24)
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe_tile(tile) + i * apart), "r"(i));
+    asm volatile("wgmma.commit_group.sync.aligned;\n\twgmma.wait_group.sync.aligned 0;"
+                 : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24) : : "memory");
 }
 #endif

@@ -2,17 +2,19 @@
 //
 // A block has four groups of four warps, and each group runs one unit. A thread draws its operands
 // from the seed, and folds every result into its checksums: no result is added to another in
-// floating point, where a wrong low bit could be rounded away. ../layout.py mirrors the structs.
+// floating point, where a wrong low bit could be rounded away. Only the heater does that, and it is
+// no unit's test. ../layout.py mirrors the structs.
 
 #include <instructions.cuh>
 
 enum { THREADS = 512, GROUP_THREADS = 128, GROUPS = THREADS / GROUP_THREADS, L2_ROWS = 8 };
+enum { COMMON_WORDS = 56 };
 const u32 EVERY_SM = ~0u;
 
 // In the order of ../units.py.
 enum Unit {
     FP64, FP32, FP16, INT32, SFU, TENSOR_FP64, TENSOR_TF32, TENSOR_FP16, TENSOR_BF16, TENSOR_INT8,
-    TENSOR_FP8, SHARED_MEMORY, SHUFFLE, ATOMICS, L2_CACHE,
+    TENSOR_FP8, SHARED_MEMORY, SHUFFLE, ATOMICS, L2_CACHE, HEATER, FP16_IN_BOTH_PIPES,
 };
 
 // An operand is `random & drawn | fixed`, which is how the host chooses a range of values.
@@ -35,6 +37,9 @@ struct Launch {
     u32 seed, shared_rows;
     Injection injection;
     Group groups[GROUPS];
+    // The right operands of FP64 and FP32, which are the same for all threads. With all three
+    // operands in a thread's registers, the register file could not keep these pipes busy.
+    alignas(8) u32 common[2][COMMON_WORDS];
 };
 
 struct GroupReport {
@@ -173,7 +178,7 @@ struct Atomics {
     }
 };
 
-#ifdef HAS_WARPGROUP_FP8
+#ifdef HAS_WARPGROUPS
 struct WarpgroupFp8 {
     enum { A = 4, B = 1, C = 4, D = 4, TERMS = 32, FLOPS = 2 * 16 * 8 * 32, WIDTH = 3 };
     u32 (*tiles)[TILE_WORDS];
@@ -196,14 +201,56 @@ struct WarpgroupFp8 {
 };
 #endif
 
-template <class U>
-__device__ void run(const Group &group, u32 seed, Injection injection, Scratch scratch,
+// The heater sums several matrix products before it folds them. Folding each one, as a unit's test
+// does, leaves the tensor cores half idle, and the card below its power limit.
+#if defined(HAS_WARPGROUPS)
+// Only `wgmma` keeps Hopper's busy. A tile is this group's part of a row of shared memory.
+struct Heater {
+    enum { TILES = 8, A = 4, B = 4 * TILES, C = 1, D = 4, WIDTH = 1 };
+    enum { TERMS = 16 * TILES, FLOPS = 2 * 16 * 64 * TERMS };
+    u32 group = __shfl_sync(~0u, threadIdx.x / GROUP_THREADS, 0), sums[32] = {};
+
+    __device__ Heater(Scratch scratch, const u32 (*b)[B], const u32 *) {
+#pragma unroll
+        for (int i = 0; i < B; i += 4)
+            SharedRows(scratch).store(i / 4, make_uint4(b[0][i], b[0][i + 1], b[0][i + 2], b[0][i + 3]));
+        publish_tiles(group);
+    }
+
+    __device__ void apply(const u32 *a, const u32 *, const u32 *, u32 *d) {
+        warpgroup_sum_fp16<TILES>(a, shared_words + group * GROUP_THREADS, THREADS, sums);
+#pragma unroll
+        for (int i = 0; i < 32; i++) d[i / 8] = sums[i] ^ (i % 8 ? d[i / 8] : 0);
+    }
+};
+#elif defined(HAS_TENSOR_FP16)
+struct Heater {
+    enum { PRODUCTS = 5, A = MmaFp16::A, B = PRODUCTS * MmaFp16::B, C = MmaFp16::C, D = C, WIDTH = 5 };
+    enum { TERMS = PRODUCTS * MmaFp16::TERMS, FLOPS = PRODUCTS * MmaFp16::FLOPS };
+    __device__ Heater(Scratch, const u32 (*)[B], const u32 *) {}
+
+    APPLY {
+#pragma unroll
+        for (int i = 0; i < PRODUCTS; i++) MmaFp16::apply(a, b + i * MmaFp16::B, i ? d : c, d);
+    }
+};
+#endif
+
+template <Unit NAME, class U>
+__device__ void run(const Launch &launch, const Group &group, Injection injection, Scratch scratch,
                     GroupReport &report, Checksums &checksums) {
     static_assert(U::WIDTH % 2 == 1, "an even number of equal errors would cancel");
-    Random random(seed, threadIdx.x);
+    Random random(launch.seed, threadIdx.x);
     u32 a[U::A], b[U::WIDTH][U::B], c[U::C], d[U::D], bits[U::D] = {}, chain = 0;
 #pragma unroll
-    for (int j = 0; j < U::WIDTH; j++) random.draw(group.b, b[j]);
+    for (int j = 0; j < U::WIDTH; j++) {
+        if constexpr (NAME <= FP32) {
+            static_assert(U::WIDTH * U::B <= COMMON_WORDS, "the host sends too few operands");
+            for (int i = 0; i < U::B; i++) b[j][i] = launch.common[NAME][j * U::B + i];
+        } else {
+            random.draw(group.b, b[j]);
+        }
+    }
     random.draw(group.c, c);
     u32 &signed_word = c[U::C > 1];  // A double has its sign in the second word.
     signed_word = (signed_word | injection.set) ^ injection.flip;
@@ -248,16 +295,15 @@ __device__ void test(const Launch &launch, Record *records, uint4 *l2_scratch) {
     if (injection.thread != thread || (injection.sm != report.first_sm && injection.sm != EVERY_SM))
         injection = {};
 
-#define UNIT(name, ...)                                                                  \
-    case name:                                                                           \
-        if constexpr ((name == FP16) == ONLY_FP16)                                       \
-            run<__VA_ARGS__>(group, launch.seed, injection, scratch, report, checksums); \
+#define UNIT(name, ...)                                                                   \
+    case name:                                                                            \
+        if constexpr ((name == FP16_IN_BOTH_PIPES) == ONLY_FP16)                          \
+            run<name, __VA_ARGS__>(launch, group, injection, scratch, report, checksums); \
         break;
     switch (group.unit) {
-        UNIT(FP64, Arithmetic<Fma64, 15>)
-        // Two results take one instruction to fold, so the fp32 pipe can be at most two thirds
-        // busy. A wide step comes close to that.
-        UNIT(FP32, Arithmetic<Fma32, 75>)
+        // A wide step spends little of its time on drawing operands.
+        UNIT(FP64, Arithmetic<Fma64, 23>)
+        UNIT(FP32, Arithmetic<Fma32, 47>)
         UNIT(INT32, Arithmetic<Integers, 7>)
         UNIT(SFU, Arithmetic<SpecialFunctions, 3>)
         UNIT(SHARED_MEMORY, Storage<SharedRows>)
@@ -266,22 +312,24 @@ __device__ void test(const Launch &launch, Record *records, uint4 *l2_scratch) {
         UNIT(L2_CACHE, Storage<L2Rows>)
 #ifdef HAS_FP16
         UNIT(FP16, Arithmetic<Fma16, 47>)
+        UNIT(FP16_IN_BOTH_PIPES, Arithmetic<Fma16, 47>)
 #endif
 #ifdef HAS_TENSOR_FP16
-        UNIT(TENSOR_FP16, Arithmetic<MmaFp16, 15>)
+        UNIT(TENSOR_FP16, Arithmetic<MmaFp16, 17>)
+        UNIT(HEATER, Heater)
 #endif
 #ifdef HAS_TENSOR_INT8
-        UNIT(TENSOR_INT8, Arithmetic<MmaInt8, 11>)
+        UNIT(TENSOR_INT8, Arithmetic<MmaInt8, 17>)
 #endif
 #ifdef HAS_AMPERE_TENSORS
         UNIT(TENSOR_FP64, Arithmetic<MmaFp64, 7>)
-        UNIT(TENSOR_TF32, Arithmetic<MmaTf32, 11>)
-        UNIT(TENSOR_BF16, Arithmetic<MmaBf16, 11>)
+        UNIT(TENSOR_TF32, Arithmetic<MmaTf32, 17>)
+        UNIT(TENSOR_BF16, Arithmetic<MmaBf16, 17>)
 #endif
 #ifdef HAS_TENSOR_FP8
         UNIT(TENSOR_FP8, Arithmetic<MmaFp8, 11>)
 #endif
-#ifdef HAS_WARPGROUP_FP8
+#ifdef HAS_WARPGROUPS
         UNIT(TENSOR_FP8, WarpgroupFp8)
 #endif
     }
