@@ -52,12 +52,13 @@ class Turn(NamedTuple):
 class Schedule:
     """A lap gives each unit one launch, and then asks each for a known answer.
 
-    Few units reach the power limit alone. So three groups of warps run the `heater`, the unit that
-    draws the most, while the fourth runs the unit under test.
+    Few units reach the power limit alone. So half of the warps run the `heater`, the unit that
+    draws the most, while the other half run the unit under test.
     """
 
     def __init__(self, units: Sequence[str]) -> None:
-        self._units = units
+        # Units of one kind draw alike. Spread over the lap, they keep the card's power steady.
+        self._units = [unit for start in range(4) for unit in units[start::4]]
         self.heater = next((unit for unit in ("tensor_fp16", "fp32") if unit in units), None)
         together = [unit for unit in units if unit != "fp16"]
         self._asked = [together[n : n + GROUPS] for n in range(0, len(together), GROUPS)]
