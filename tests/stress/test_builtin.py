@@ -218,11 +218,11 @@ def test_a_flood_of_wrong_results_is_counted_and_leaves_room_for_a_second_sm():
     )
 
 
-@pytest.mark.parametrize(("asked", "launches", "each"), [(0, 1, 1), (0.004, 1, 4), (0.05, 5, 10)])
+@pytest.mark.parametrize(("asked", "launches", "each"), [(0, 1, 1), (0.004, 1, 4), (0.02, 5, 4)])
 def test_work_comes_in_launches_that_a_display_can_bear(asked, launches, each):
     gpu, lengths = SimulatedGpu(SimulatedCard(sms=4)), []
     test, collect = UnitTest(gpu, ["fp32"], 0, Fault(None, 0)), gpu.collect
-    assert test.work(0.01) <= 0.021
+    assert test.work(0.004) <= 0.009
     gpu.collect = lambda: (lengths.append((result := collect())[1]), result)[1]
     test.work(asked)
     assert [round(1000 * seconds) for seconds in lengths] == [each] * launches

@@ -45,6 +45,7 @@ print(json.dumps([fields, rows]))
 """
 # DCGM says 0 where a card has no such thing, and we serve nothing.
 ZERO_FOR_NONE = (140, 174, 409, 419, 429, 439, 449, 526)
+# An H200's driver says "not supported" for these. Among many fields, dmon sometimes shows 0.
 POWER_SMOOTHING = range(1425, 1443)
 # An idle card's PCIe traffic comes in bursts, and the engine counts XIDs from before the daemon.
 _UNSTEADY = (230, 1009, 1010)
@@ -111,10 +112,7 @@ def test_each_served_field_equals_dmons(real_engine, serve, tmp_path, source):
                 margin = 0.05 if name.endswith("_RATIO") and field["type"] == "d" else 2
                 margin += 0.1 * max(theirs) if min(theirs) < max(theirs) else 0
                 if ours is None:
-                    # On an H200, one of dmon's samples of the power smoothing fields was 0, and
-                    # the others were blank.
-                    mostly_blank = len(theirs) < len(rounds) and field["id"] in POWER_SMOOTHING
-                    right = (field["id"] in ZERO_FOR_NONE or mostly_blank) and not any(theirs)
+                    right = field["id"] in (*ZERO_FOR_NONE, *POWER_SMOOTHING) and not any(theirs)
                 else:
                     right = min(theirs) - margin <= ours <= max(theirs) + margin
                 if not right:

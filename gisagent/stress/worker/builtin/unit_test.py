@@ -17,8 +17,9 @@ from .schedule import Schedule, Turn
 from .units import NUMBERS, UNITS, why_not
 from .vote import Vote, count_votes
 
-# The longest is far below a display's watchdog, and lets the desktop move.
-LAUNCH_SECONDS, SHORTEST_LAUNCH_SECONDS = 0.01, 0.001
+# The longest lets a desktop move. Units draw unlike power, and with longer turns than this the
+# card's regulator keeps the mean further below its limit.
+LAUNCH_SECONDS, SHORTEST_LAUNCH_SECONDS = 0.004, 0.001
 # Known answers leave the card almost idle, so it works this long between them.
 QUESTIONS_SECONDS = 0.1
 # A launch starts with one step, and grows by at most this factor until it is long enough.

@@ -4,7 +4,8 @@
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-enum { MEMORY_THREADS = 256, PAIRS = 4, CHUNK_PAIRS = MEMORY_THREADS * PAIRS, KEPT_FAULTS = 16 };
+// On an H200, one pair of words for each thread reached 86% of the bandwidth, and two to eight 82%.
+enum { MEMORY_THREADS = 256, PAIRS = 1, CHUNK_PAIRS = MEMORY_THREADS * PAIRS, KEPT_FAULTS = 16 };
 
 // The multiplier is 0 for the same value everywhere, 1 for a word's own offset, and large and odd
 // for random data. Unless it is 0, no two words hold the same value.
