@@ -2,7 +2,7 @@
 
     python benchmarks/slow_jobs.py [--jobs NAME,...] [--seconds 15] [--output DIR]
 
-It runs them one after the other on torch's GPU 0, which should be idle: about 7 minutes in all.
+It runs them one after the other on torch's GPU 0, which should be idle: about 11 minutes in all.
 Jobs that count their own FLOP also check the estimate. Exits 1 if a cause is wrong, or an estimate
 is over 10% off. With GISAGENT_SIMULATE=true tiny jobs run on the CPU, which only tries this script.
 """
@@ -10,10 +10,13 @@ is over 10% off. With GISAGENT_SIMULATE=true tiny jobs run on the CPU, which onl
 import argparse
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+import zlib
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parents[1]
@@ -157,6 +160,123 @@ def spinning_kernel(torch):
     while time.monotonic() < end and not REHEARSAL:
         torch.cuda._sleep(4 * 10**9)
         torch.cuda.synchronize()
+
+
+# A second job for each cause, written after the rules were fixed on those above.
+
+
+def convolutions(torch, dtype, channels=WIDTH // 16, images=WIDTH // 64):
+    """A function that takes one step of training a convolutional network."""
+    layers = [torch.nn.Conv2d(channels, channels, 3, padding=1, bias=False) for _ in range(6)]
+    model = torch.nn.Sequential(*layers).to(DEVICE, dtype, memory_format=torch.channels_last)
+    optimizer = torch.optim.Adam(model.parameters())
+    batch = torch.randn(images, channels, 56, 56, device=DEVICE, dtype=dtype)
+
+    def step():
+        optimizer.zero_grad()
+        loss = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        loss.item()
+
+    return step
+
+
+@job("no_tensor_cores")
+def attention_fp32(torch):
+    queries, keys, values = torch.randn(3, 8, WIDTH, WIDTH // 4, device=DEVICE)
+    while True:
+        ((queries @ keys.mT).softmax(-1) @ values).sum().item()
+        yield None
+
+
+@job("memory_bandwidth")
+def decoding(torch):
+    layers = [
+        torch.nn.Linear(4 * WIDTH, 4 * WIDTH, device=DEVICE, dtype=torch.bfloat16)
+        for _ in range(16)
+    ]
+    model = torch.nn.Sequential(*layers)
+    token = torch.randn(1, 4 * WIDTH, device=DEVICE, dtype=torch.bfloat16)
+    with torch.no_grad():
+        while True:
+            model(token).argmax().item()
+            yield None
+
+
+@job("input")
+def no_workers(torch):
+    step = convolutions(torch, torch.float16)
+    noise = os.urandom(WIDTH**2 // 16)
+    while True:
+        zlib.decompress(zlib.compress(noise))
+        step()
+        yield None
+
+
+@job("waiting")
+def slow_server(torch):
+    def serve(connection):
+        while connection.recv(1):
+            time.sleep(0.05)
+            connection.send(b"x")
+
+    ours, theirs = socket.socketpair()
+    threading.Thread(target=serve, args=(theirs,), daemon=True).start()
+    step = convolutions(torch, torch.bfloat16)
+    while True:
+        ours.send(b"x")
+        ours.recv(1)
+        step()
+        yield None
+
+
+@job("stalls")
+def pauses_between_epochs(torch):
+    step = convolutions(torch, torch.bfloat16)
+    for pause in (3, 3, 0):
+        end = time.monotonic() + 4
+        while time.monotonic() < end:
+            step()
+        time.sleep(pause)
+    yield None
+
+
+@job("launch")
+def many_small_layers(torch):
+    model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(100))).to(DEVICE)
+    optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+    batch = torch.randn(8, 16, device=DEVICE)
+    while True:
+        optimizer.zero_grad()
+        model(batch).sum().backward()
+        optimizer.step()
+        yield None
+
+
+@job("copies")
+def offloading(torch):
+    weights = torch.randn(2 * WIDTH, 2 * WIDTH, dtype=torch.bfloat16)
+    batch = torch.randn(64, 2 * WIDTH, device=DEVICE, dtype=torch.bfloat16)
+    while True:
+        on_card = weights.to(DEVICE)
+        (batch @ on_card).sum().item()
+        weights.copy_(on_card)
+        yield None
+
+
+@job("hung")
+def waiting_streams(torch):
+    """As a collective does whose partner never comes: blocks on several SMs only wait."""
+    step, end = convolutions(torch, torch.bfloat16), time.monotonic() + 3
+    while time.monotonic() < end:
+        step()
+    if not REHEARSAL:
+        for stream in [torch.cuda.Stream() for _ in range(16)]:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(HUNG_SECONDS * 2 * 10**9)
+        torch.cuda.synchronize()
+    yield None
 
 
 def work(name, seconds):

@@ -17,9 +17,9 @@ CALIBRATED = "9.0"
 MEMORY_SHARE, UNCALIBRATED_MEMORY_SHARE, PCIE_SHARE = 0.87, 0.8, 0.8
 # Others' figures for eight H200s, as shares of the raw rate: a copy, and a ring all-reduce.
 NVLINK_SHARE, ALL_REDUCE_SHARE = 0.82, 0.76
-# Of the peak FLOP rate, on an H100 and an H200: the builtin engine also folds its results. It
+# Of the peak FLOP rate, on an H200: the builtin engine also folds its results. It
 # depends on the driver's compiler too, so it counts as calibrated on no card.
-FP32_SHARE = 0.53
+FP32_SHARE = 0.52
 # Of the highest clock. At their limit, 70 W cards such as the T4 and L4 hold only the second.
 CLOCK_SHARE, SMALL_CARDS_CLOCK_SHARE = 0.7, 0.4
 # Power grows faster than the clock, so a lower limit costs less than its share.

@@ -27,14 +27,16 @@ _MAX_OVERSHOOT = 3
 # A survey finds a card lost by this reading, so the others cannot bring it back.
 _SIGN_OF_LIFE = "temperature_celsius"
 _ENERGY = "energy_joules"
+# A card at rest has no activity to tell of, and asking for that costs 2 ms.
+_RESTING_SECONDS = 10
 
 
 @dataclass
 class _Card:
     """The sampler's state for one card, kept between rounds."""
 
-    # By cadence, and whether its readings are costly or optional.
-    due: dict[tuple[float, bool], float] = field(default_factory=dict)
+    # When each group was last read: by cadence, and whether its readings are costly or optional.
+    read_at: dict[tuple[float, bool], float] = field(default_factory=dict)
     rounds: int = 0
     detail: bool = False
     asked_at: float = 0
@@ -146,11 +148,13 @@ class Sampler:
         uuid, now = str(gpu.uuid), time.monotonic()
         # Energy comes first, so that it is read as near to a job's start and end as can be.
         names = [_ENERGY] if energy else []
+        resting = _rests(card.samples.get(uuid))
         for (cadence, is_costly), group in self._groups.items():
-            due = now >= card.due.get((cadence, is_costly), 0)
+            wait = max(cadence, _RESTING_SECONDS) if cadence and resting else cadence
+            # A little early, or a jitter in the caller's ticks would skip a whole one.
+            due = now >= card.read_at.get((cadence, is_costly), -math.inf) + wait * 0.98
             if (due and costly) if is_costly else (due or everything):
-                # A little early, or a jitter in the caller's ticks would skip a whole one.
-                card.due[cadence, is_costly] = now + cadence * 0.98
+                card.read_at[cadence, is_costly] = now
                 names += group
         # GPM needs two samples, so a first round has no value to carry over.
         if detail or card.rounds == 1:
@@ -234,7 +238,7 @@ class Sampler:
                     samples[key] = sample
         card.samples = samples
         if uuid not in samples:
-            card.due.clear()
+            card.read_at.clear()
             card.energy_asked_at = -math.inf
         result.samples.update(samples)
 
@@ -292,3 +296,7 @@ class Sampler:
             failed - self._optional,
             {**optional, **reading.texts},
         )
+
+
+def _rests(sample: Sample | None) -> bool:
+    return bool(sample and sample.processes == () and sample.values.get("utilization_ratio") == 0)

@@ -36,7 +36,7 @@ _FULL_SIZE_RATES = {
 _FULL_SIZE_HERTZ, _FULL_SIZE_WATTS = 1.98e9, 700.0
 # Shares of the wire rate.
 _MEMORY_SHARE, _NVLINK_SHARE = 0.88, 0.83
-_FP32_PER_SM_CLOCK = 138.0
+_FP32_PER_SM_CLOCK = 134.0
 _BYTES_PER_LANE = 0.1e9  # Doubles with each PCIe generation.
 _UNKNOWN_MEMORY_BYTES = 8 * 2**30
 # The card shows the full duty cycle and needs no warm-up, so the CPU can do less work.

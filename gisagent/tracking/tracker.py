@@ -79,6 +79,8 @@ class JobTracker:
         Their power stands in until its next reading. It is read for a record that is about to
         be written, so that a restart can count on from it, and wherever processes divide it.
         """
+        if not self._registry.running:
+            return self._busy
         due = {uuid for job in self._registry.plan_checkpoints() for uuid in job.recording.uuids}
         needed = {gpu.parent_uuid or gpu.uuid for gpu in filter(None, map(self._map.find, due))}
         samples = self._latest.samples if self._latest else {}

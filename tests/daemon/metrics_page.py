@@ -21,7 +21,8 @@ gisagent_gpu_power_watts * on (instance, uuid) group_left (torch_index) gisagent
 """
 NOTES = {
     "Readings": "A reading comes from DCGM where it answers and from NVML otherwise, under one "
-    "name.\nCostly ones are read less often than `--interval`, as the table says.",
+    "name.\nCostly ones are read less often than `--interval`, as the table says. A card with no "
+    "process\nand no load has those of 5 s read every 10 s.",
     "Jobs": "A job on a MIG slice has the slice's `uuid`. The jobs' shares of a card's energy "
     "never add up\nto more than the card's own.",
 }

@@ -33,7 +33,7 @@ MARCH = 1_773_500_000
 SHARED = Verdict("pass", (), (Reason("shared", "", ""),))
 
 
-def speeds(memory=4.22e12, host=53e9, per_clock=138, generation=5, lanes=16, **more):
+def speeds(memory=4.22e12, host=53e9, per_clock=134, generation=5, lanes=16, **more):
     compute = {"builtin_fp32": Rate(40e12, per_sm_clock=per_clock)}
     links = Rate(host), Rate(host * 1.02), {}, generation, 5, lanes, 16
     return replace(BenchResult(compute, Rate(memory), *links, compute_capability="9.0"), **more)

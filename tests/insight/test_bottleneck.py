@@ -284,8 +284,9 @@ def test_gpus_that_are_alike_or_exchange_nothing_have_no_straggler():
 @pytest.mark.parametrize(
     ("readings", "teraflops"),
     [
-        # 132 SMs at 1.7 GHz.
-        (TRAINING, 0.5 * 4_096 * 132 * 1.7e-3),
+        # 132 SMs at 1.7 GHz, of which they hold less at the power limit.
+        (TRAINING, 0.5 * 4_096 * 132 * 1.7e-3 * 0.93),
+        (TRAINING | {"clock_event_reasons": 0}, 0.5 * 4_096 * 132 * 1.7e-3),
         (gpu(1, 1, fp32=0.67), 0.67 * 256 * 132 * 1.98e-3),
         (gpu(1, 1, tensor=0.96, tensor_fp64=0.96), 0.96 * 256 * 132 * 1.98e-3),
     ],

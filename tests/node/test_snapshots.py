@@ -2,6 +2,7 @@ import os
 import subprocess
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -296,3 +297,23 @@ def test_the_simulated_engine_answers_just_after_a_loaded_process_has_died(node)
         node.simulation.set_load(node.cards[0].uuid, process.pid)
     time.sleep(0.05)
     assert HostEngine(node.simulation).groups() == {}
+
+
+def test_activity_is_read_less_often_at_rest_and_at_once_when_work_begins(
+    simulate, opened, monkeypatch
+):
+    now = time.monotonic()
+    monkeypatch.setattr("gisagent.node.sampler.time", SimpleNamespace(monotonic=lambda: now))
+    simulated = simulate({"cards": [{"model": "gtx1080ti"}]})
+    uuid, live = simulated.cards[0].uuid, opened(simulated)
+
+    def read_after(seconds):
+        nonlocal now
+        now += seconds
+        return "pcie_tx_bytes_per_second" in live.snapshot(wait=600).samples[uuid].fresh
+
+    read_after(10)
+    assert [read_after(5) for _ in range(3)] == [False, True, False]
+    simulated.simulation.set_load(uuid, FIRST_PID, 1)
+    read_after(0)
+    assert [read_after(seconds) for seconds in (0, 1, 4)] == [True, False, True]

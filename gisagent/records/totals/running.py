@@ -219,11 +219,12 @@ class Energy:
         self, interval: float, *, read_again: bool
     ) -> Literal["counter", "integrated", "mixed"] | None:
         """``read_again``: the counter's next reading is still to come."""
-        if not self.counter.counted.seconds:
+        waiting = read_again and bool(self.counter.counted.rows) and not self._stuck
+        if not self.counter.counted.seconds and not waiting:
             return "integrated" if self.seconds else None
         # A job that the daemon finds has its first counter reading one interval later.
         late = self._integrated.seconds > interval + SLACK_SECONDS / 2
-        stopped = self._pending.seconds > SLACK_SECONDS and (self._stuck or not read_again)
+        stopped = self._pending.seconds > SLACK_SECONDS and not waiting
         return "mixed" if self._broken or late or stopped else "counter"
 
 

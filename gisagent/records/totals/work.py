@@ -19,6 +19,9 @@ MAX_PAUSES = 4
 # Loading, compiling and saving a model make brief bursts, long before and after the work.
 _EARLY_BURSTS, _BRIEF_SECONDS, _BRIEF_SHARE = 8, 10, 0.25
 _WORKING_CORES = 0.5
+# The work's first or last reading covers some idle time if it is less busy than this, beside the
+# others. There must be so many of those to tell.
+_PARTLY_BUSY, _INNER_READINGS = 0.9, 3
 _PIPES = tuple(f"{pipe}_activity_ratio" for pipe in ("tensor", "fp16", "fp32", "fp64"))
 _PCIE = ("pcie_rx_bytes_per_second", "pcie_tx_bytes_per_second")
 _KEPT = (
@@ -32,6 +35,8 @@ _SLOWDOWNS = {
 }
 # More than this is data on its way: to or from the card, or between the job and its files.
 TRAFFIC_BYTES_PER_SECOND = 20e6
+
+_Reading = tuple[float, Mapping[str, float]]
 
 
 def can_tell_spinning(values: Mapping[str, float]) -> bool:
@@ -67,11 +72,14 @@ def _host_progresses(host: Mapping[str, float], *, spinning: bool) -> bool:
 class _Sums:
     """The readings of some stretches of time."""
 
-    __slots__ = ("areas", "count", "seconds", "times")
+    __slots__ = ("areas", "count", "first", "last", "seconds", "times")
 
     def __init__(self, parts: Iterable["_Sums"] = ()) -> None:
         self.seconds = 0.0
         self.count = 0
+        # Each with its seconds.
+        self.first: _Reading | None = None
+        self.last: _Reading | None = None
         self.areas: defaultdict[str, float] = defaultdict(float)
         self.times: defaultdict[str, float] = defaultdict(float)
         for part in parts:
@@ -80,6 +88,8 @@ class _Sums:
     def add(self, seconds: float, values: Mapping[str, float]) -> None:
         self.seconds += seconds
         self.count = 1
+        self.last = seconds, values
+        self.first = self.first or self.last
         for name, value in values.items():
             self.areas[name] += value * seconds
             self.times[name] += seconds
@@ -87,6 +97,7 @@ class _Sums:
     def absorb(self, other: "_Sums") -> None:
         self.seconds += other.seconds
         self.count += other.count
+        self.first, self.last = self.first or other.first, other.last or self.last
         for name, area in other.areas.items():
             self.areas[name] += area
             self.times[name] += other.times[name]
@@ -98,7 +109,24 @@ class _Sums:
     def means(self) -> dict[str, float]:
         """Only of the readings that were there for most of the time."""
         times = sorted(self.times.items())
-        return {n: tidy(self.areas[n] / time, 4) for n, time in times if 2 * time >= self.seconds}
+        # Taking a reading out again can leave a trace below 0.
+        return {
+            name: tidy(max(self.areas[name], 0) / time, 4)
+            for name, time in times
+            if 2 * time >= self.seconds
+        }
+
+    def idle_in(self, edge: _Reading | None) -> float:
+        """The seconds of the `first` or `last` reading that came before or after the work."""
+        if edge is None or self.first is None or self.last is None:
+            return 0.0
+        edges = self.first, self.last
+        inner = self.seconds - sum(seconds for seconds, _ in edges)
+        if inner < (_INNER_READINGS - 0.5) * max(seconds for seconds, _ in edges):
+            return 0.0
+        usual = (self.busy_seconds - sum(s * values["busy_ratio"] for s, values in edges)) / inner
+        seconds, busy = edge[0], edge[1]["busy_ratio"]
+        return seconds * (1 - busy / usual) if busy < _PARTLY_BUSY * usual else 0.0
 
 
 class WorkTotals:
@@ -189,21 +217,41 @@ class WorkTotals:
         parts["stalled" if self._spin.seconds >= HUNG_SECONDS else last].append(self._spin)
         return parts
 
+    def _idle_edges(self, bursts: Sequence[_Sums]) -> dict[str, tuple[float, _Reading]]:
+        """By part: its seconds within the work's first or last reading, and that reading.
+
+        Left in, they would make a short job of full work look like one with gaps.
+        """
+        edges = {"startup": (bursts[0], bursts[0].first)} if bursts else {}
+        if bursts and max(self._hung.seconds, self._spin.seconds) < HUNG_SECONDS:
+            edges["idle_at_end"] = bursts[-1], bursts[-1].last
+        return {
+            part: (idle, edge)
+            for part, (burst, edge) in edges.items()
+            if edge and (idle := burst.idle_in(edge))
+        }
+
+    def _seconds_of(self, parts: Mapping[str, Sequence[_Sums]]) -> dict[str, float]:
+        seconds = {name: sum(each.seconds for each in part) for name, part in parts.items()}
+        for part, (idle, _) in self._idle_edges(parts["working"]).items():
+            seconds[part] += idle
+            seconds["working"] -= idle
+        return {name: round(time, 3) for name, time in seconds.items()}
+
     def seconds(self) -> dict[str, float]:
-        return _seconds_of(self._parts())
+        return self._seconds_of(self._parts())
 
     def report(self) -> Work | None:
         parts = self._parts()
-        if not any((seconds := _seconds_of(parts)).values()):
+        if not any((seconds := self._seconds_of(parts)).values()):
             return None
         working, stalled = _Sums(parts["working"]), _Sums(parts["stalled"])
+        counts = working.count, stalled.count
+        for _, (length, values) in self._idle_edges(parts["working"]).values():
+            working.add(-length, values)
         pauses = longest_pauses([*self._pauses, *filter(None, [self.pause])])
-        counts, rounded = (working.count, stalled.count), tuple(pause.later(0) for pause in pauses)
+        rounded = tuple(pause.later(0) for pause in pauses)
         return Work(seconds, *counts, working.means(), stalled.means(), rounded)
-
-
-def _seconds_of(parts: Mapping[str, Sequence[_Sums]]) -> dict[str, float]:
-    return {name: round(sum(each.seconds for each in part), 3) for name, part in parts.items()}
 
 
 def _is_brief(burst: _Sums, others: Sequence[_Sums], after: _Sums | None = None) -> bool:

@@ -1,5 +1,6 @@
 """A card's NVLinks: their states, and their errors link by link."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +11,8 @@ from gisagent.sources.nvml.binding import LOST, UNSUPPORTED
 from gisagent.sources.nvml.values import Answer, read_values
 
 _MAX_LINKS = 72
+# A card without links refuses each one in turn, so it is asked only this often.
+_SEARCH_SECONDS = 55
 _SPEED, _SPEED_OF_A_LINK = 90, 164
 # A bit error rate is a mantissa and a negative power of ten. This power means "no errors".
 _NO_BIT_ERRORS = 255
@@ -19,12 +22,15 @@ class NvLinks:
     def __init__(self, nvml: Any, handle: Any) -> None:
         self._nvml, self._handle = nvml, handle
         self._states: dict[int, bool] | None = None
+        self._searched_at = 0.0
         # By counter, then by link. A link that dies keeps its count: a sum that fell would be
         # taken for a reset.
         self._counts: defaultdict[tuple[str, int], dict[int, float]] = defaultdict(dict)
 
     def states(self) -> SimpleNamespace | None:
-        states = {}
+        if self._states == {} and time.monotonic() < self._searched_at + _SEARCH_SECONDS:
+            return None
+        states, self._searched_at = {}, time.monotonic()
         for link in range(min(_MAX_LINKS, self._nvml.NVML_NVLINK_MAX_LINKS)):
             try:
                 states[link] = self._nvml.nvmlDeviceGetNvLinkState(self._handle, link) == 1

@@ -1,0 +1,61 @@
+"""Records of the real torch jobs of benchmarks/slow_jobs.py, on an H200."""
+
+import pytest
+
+from gisagent.insight.explain import explain
+from gisagent.records.files import read_records
+from tests.insight.jobs import POWER_CAP, cpu, gpu, run
+from tests.support import DATA
+
+CAUSES = {
+    "mlp_bf16": "compute",
+    "transformer": "compute",
+    "mlp_fp32": "no_tensor_cores",
+    "elementwise": "memory_bandwidth",
+    "slow_workers": "input",
+    "slow_reads": "waiting",
+    "checkpoints": "stalls",
+    "tiny_kernels": "launch",
+    "copies": "copies",
+    "spinning_kernel": "hung",
+}
+
+
+@pytest.mark.parametrize(("name", "cause"), CAUSES.items())
+def test_todays_rules_name_each_jobs_cause(name, cause):
+    (record,) = read_records([DATA / "recordings" / "h200-jobs" / f"{name}.json"], pytest.fail)
+    assert explain(record).bottleneck.code == cause
+
+
+def readings(busy_by_second, *, tensor, clock):
+    """The other activities were in proportion."""
+    return [
+        (
+            1,
+            gpu(
+                busy,
+                0.96 * busy,
+                tensor=tensor * busy,
+                dram=0.25 * busy,
+                clock=clock,
+                reasons=POWER_CAP,
+            ),
+            cpu(1, [0.4] * 4),
+        )
+        for busy in busy_by_second
+    ]
+
+
+def test_a_short_sound_job_is_not_judged_by_the_seconds_in_which_it_began_and_ended():
+    seen = [0] * 6 + [0.058, 0.904, 0.94, 0.94, 0.921, 0.93, 0.92, 0.93, 0.94, 0.046]
+    report = run(*readings(seen, tensor=0.77, clock=1.55e9))
+    work = report.gpus[0].work
+    assert report.bottleneck.code == "compute"
+    assert work.working["busy_ratio"] == pytest.approx(0.928, abs=0.001)
+    assert work.seconds["working"] == pytest.approx(8.11, abs=0.01)
+    assert sum(work.seconds.values()) == pytest.approx(len(seen), abs=0.002)
+
+
+def test_the_flops_at_the_power_limit_are_those_that_the_job_counted():
+    report = run(*readings([0, 0.4, *[1] * 7, 0.58], tensor=0.727, clock=1.63e9))
+    assert report.total.estimated_flops_per_second == pytest.approx(580e12, rel=0.03)
