@@ -228,6 +228,46 @@ def test_work_comes_in_launches_that_a_display_can_bear(asked, launches, each):
     assert [round(1000 * seconds) for seconds in lengths] == [each] * launches
 
 
+def launches(units, seed, seconds, **card):
+    """Each launch after the warm-up, with its turn."""
+    gpu, seen = SimulatedGpu(SimulatedCard(sms=2, **card)), []
+    test, launch = UnitTest(gpu, units, seed, Fault(None, 0)), gpu.launch
+    gpu.launch = lambda each: (seen.append(each), launch(each))
+    test.work(seconds)
+    return [(Schedule(test._units).turn(each.seed), each) for each in seen]
+
+
+def test_a_seed_replays_each_kind_of_launch_at_least_as_far_as_it_ran():
+    units = ["fp16", "tensor_fp16"]
+    kinds = {
+        frozenset(t.routine for t in turn.tasks): each
+        for turn, each in launches(units, 99, 0.05)
+        if turn.subject
+    }
+    assert len(kinds) == 3
+    for first in kinds.values():
+        again = launches(units, first.seed, 0)[0][1]
+        assert again.seed == first.seed
+        assert all(b.steps >= a.steps for a, b in zip(first.groups, again.groups, strict=True))
+
+
+def test_known_answers_meet_every_range_whichever_laps_ask_for_them():
+    schedule = Schedule(["fp32"])
+    turns = map(schedule.turn, range(1, 1_000, len(RANGES) * schedule.lap))
+    assert {turn.tasks[0].values for turn in turns} == {*RANGES}
+
+
+def test_where_fp32_heats_beside_its_own_test_the_right_operands_are_the_tests():
+    seen = launches(["fp32"], 0, 0.09)
+    cancelling = [
+        each
+        for turn, each in seen
+        if turn.subject and "cancelling" in {t.values for t in turn.tasks}
+    ]
+    assert len(cancelling) >= layout.GROUPS
+    assert all(1 <= FP32.decode(w % 2**32) < 1.001 for each in cancelling for w in each.common[1])
+
+
 def test_short_launches_still_ask_for_known_answers():
     fault = Fault(None, 0)
     test = UnitTest(SimulatedGpu(SimulatedCard(sms=4)), ["sfu", "fp16"], 0, fault)

@@ -77,6 +77,8 @@ class Schedule:
                 (self._asked[position - len(units)] * GROUPS)[:GROUPS],
                 random.Random(seed),
             )
+            # Not the lap's: only some laps ask, and they could all have the same range.
+            values = draw.choice(RANGES)
             questions = {r: UNITS[ROUTINES[r]].examiner.ask(draw, values) for r in asked}
             return Turn(seed, None, [Task(r, values, questions[r]) for r in asked])
         unit = units[position]

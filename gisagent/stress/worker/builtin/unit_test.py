@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import deque
-from typing import Sequence
+from typing import Iterator, Sequence
 
 from ..errors import UnsupportedError
 from ..faults import Fault
@@ -14,7 +14,7 @@ from .findings import Findings
 from .gpu import QUEUE_DEPTH, Gpu
 from .layout import EVERY_SM, GROUP_THREADS, GROUPS, THREADS, Injection, Launch
 from .schedule import Schedule, Turn
-from .units import NUMBERS, UNITS, why_not
+from .units import BOTH_PIPES, NUMBERS, UNITS, why_not
 from .vote import Vote, count_votes
 
 # The longest lets a desktop move. Units draw unlike power, and with longer turns than this the
@@ -62,7 +62,11 @@ class UnitTest:
 
         self._first_seed = seed
         self._seed = seed - WARM_UP_LAPS * self._schedule.lap
+        # Few laps have this turn, and it too must reach its full length.
+        rare = (t for t in self._turns_of("fp16", seed + 1) if t.tasks[0].routine == BOTH_PIPES)
         for _ in range(WARM_UP_LAPS):
+            if "fp16" in self._units:
+                self._launch(next(rare))
             self._lap()
         self.rates.clear()
 
@@ -97,6 +101,9 @@ class UnitTest:
         self._seed += 1
         return self._schedule.turn(self._seed - 1)
 
+    def _turns_of(self, unit: str, seed: int) -> Iterator[Turn]:
+        return (t for t in map(self._schedule.turn, itertools.count(seed)) if t.subject == unit)
+
     def _lap(self) -> None:
         for _ in range(self._schedule.lap):
             self._launch(self._next_turn())
@@ -115,7 +122,9 @@ class UnitTest:
         for group, task in enumerate(turn.tasks):
             steps = int(self._steps.get((turn.subject, task.routine), 1) * stretch)
             launch.groups[group] = task.as_group(steps | 1)  # Odd: see kernels/units.cu.
-        for number, task in {NUMBERS[task.routine]: task for task in turn.tasks}.items():
+        # Where fp32 heats beside its own test, the test's range wins.
+        tasks = sorted(turn.tasks, key=lambda task: task.values != "normal")
+        for number, task in {NUMBERS[task.routine]: task for task in tasks}.items():
             if number < len(launch.common):
                 launch.common[number][:] = task.common_operands(turn.seed)
         self._gpu.launch(launch)
@@ -168,9 +177,7 @@ class UnitTest:
         sm = int(place[0]) if place else draw.choice(sms)
 
         # In the other ranges an operand can be 0, whose sign affects nothing.
-        turns = (
-            t for t in map(self._schedule.turn, itertools.count(self._seed)) if t.subject == unit
-        )
+        turns = self._turns_of(unit, self._seed)
         turn = next(t for t in turns if all(task.values == "normal" for task in t.tasks))
         group = draw.choice([g for g in range(GROUPS) if turn.tasks[g].unit == unit])
         thread = group * GROUP_THREADS + draw.randrange(GROUP_THREADS)
