@@ -195,6 +195,13 @@ class Recording:
     def energy_share(self, uuid: str) -> float | None:
         return self._totals[uuid].energy_share
 
+    def follows_energy_counter(self, uuid: str) -> bool:
+        return self._totals[uuid].follows_energy_counter
+
+    @property
+    def awaits_energy_counter(self) -> bool:
+        return any(totals.awaits_energy_counter for totals in self._totals.values())
+
     def seconds(self, uuid: str) -> float:
         return self._totals[uuid].seconds
 
@@ -236,7 +243,8 @@ class Recording:
             )
         gpus = tuple(
             with_dcgm(
-                totals.report(self._host, clock, self.ended, running=running), (dcgm or {}).get(key)
+                totals.report(self._host, clock, self.ended, running=running, complete=complete),
+                (dcgm or {}).get(key),
             )
             for key, totals in self._totals.items()
         )

@@ -27,6 +27,8 @@ _MAX_OVERSHOOT = 3
 # A survey finds a card lost by this reading, so the others cannot bring it back.
 _SIGN_OF_LIFE = "temperature_celsius"
 _ENERGY = "energy_joules"
+# A reading is due a little early, or a jitter in the caller's ticks would skip a whole one.
+_EARLY = 0.98
 # A card at rest has no activity to tell of, and asking for that costs 2 ms.
 _RESTING_SECONDS = 10
 
@@ -151,8 +153,7 @@ class Sampler:
         resting = _rests(card.samples.get(uuid))
         for (cadence, is_costly), group in self._groups.items():
             wait = max(cadence, _RESTING_SECONDS) if cadence and resting else cadence
-            # A little early, or a jitter in the caller's ticks would skip a whole one.
-            due = now >= card.read_at.get((cadence, is_costly), -math.inf) + wait * 0.98
+            due = now >= card.read_at.get((cadence, is_costly), -math.inf) + wait * _EARLY
             if (due and costly) if is_costly else (due or everything):
                 card.read_at[cadence, is_costly] = now
                 names += group
@@ -166,7 +167,7 @@ class Sampler:
         elif (
             detail
             and _ENERGY in names
-            and now - card.energy_asked_at < self._fields[_ENERGY].cadence
+            and now - card.energy_asked_at < self._fields[_ENERGY].cadence * _EARLY
         ):
             names.remove(_ENERGY)
         card.rounds, card.asked_at, card.detail = card.rounds + 1, now, detail

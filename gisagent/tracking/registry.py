@@ -140,7 +140,12 @@ class JobRegistry:
         """After each change: write what is due, and forget what has expired."""
         now, planned, self._due = time.monotonic(), self._due, set()
         for job in self.running.values():
-            if job in planned or self._is_due(job, now):
+            if job not in planned and not self._is_due(job, now):
+                continue
+            if job not in planned and job.recording.awaits_energy_counter:
+                # Its turn came during a slow round. The next one reads the counter.
+                self._due.add(job)
+            else:
                 self.store.keep(job.recording.checkpoint(self._mark))
         if self._must_save and not self._restoring:
             self._must_save = False

@@ -56,6 +56,11 @@ def test_a_short_sound_job_is_not_judged_by_the_seconds_in_which_it_began_and_en
     assert sum(work.seconds.values()) == pytest.approx(len(seen), abs=0.002)
 
 
+def test_a_dip_where_only_the_recording_begins_or_ends_is_part_of_the_work():
+    seen = readings([0.5, *[0.9] * 7, 0.5], tensor=0.77, clock=1.55e9)
+    assert run(*seen, end={"complete": False}).gpus[0].work.seconds["working"] == len(seen)
+
+
 def test_the_flops_at_the_power_limit_are_those_that_the_job_counted():
     report = run(*readings([0, 0.4, *[1] * 7, 0.58], tensor=0.727, clock=1.63e9))
     assert report.total.estimated_flops_per_second == pytest.approx(580e12, rel=0.03)

@@ -27,20 +27,52 @@ def plain_round(daemon, uuid):
     return "energy_joules" in daemon.snapshot.samples[uuid].fresh
 
 
+def until_spared(daemon, uuid):
+    eventually(lambda: not plain_round(daemon, uuid))
+
+
 def test_the_counter_is_read_for_each_record_that_is_written_and_not_between(
     node, tracking, monkeypatch
 ):
     uuid, now, written = node.cards[0].uuid, 0, []
     monkeypatch.setattr(registry, "time", SimpleNamespace(monotonic=lambda: now, time=time.time))
     monkeypatch.setattr(RecordStore, "keep", lambda _, report: written.append(now))
+    node.simulation.set_load(uuid, PID, 1, cgroup=slurm(1))
+    daemon, read = tracking(node), []
+    until_spared(daemon, uuid)
     # However slow this machine is, the counter's own cadence does not come up.
     frozen = time.monotonic()
     monkeypatch.setattr("gisagent.node.sampler.time", SimpleNamespace(monotonic=lambda: frozen))
-    node.simulation.set_load(uuid, PID, 1, cgroup=slurm(1))
-    daemon, read = tracking(node), []
     for now in range(1, 25):
         read += [now] * plain_round(daemon, uuid)
     assert read == written[1:] == [8, 16, 24]
+
+
+def test_a_record_whose_turn_comes_during_a_round_waits_for_the_counter(
+    node, tracking, monkeypatch
+):
+    uuid, now, written = node.cards[0].uuid, 0, []
+    monkeypatch.setattr(registry, "time", SimpleNamespace(monotonic=lambda: now, time=time.time))
+    monkeypatch.setattr(RecordStore, "keep", lambda _, report: written.append(report))
+    node.simulation.set_load(uuid, PID, 1, cgroup=slurm(1))
+    daemon = tracking(node)
+    until_spared(daemon, uuid)
+    now = 8
+    daemon.tracker.observe(daemon.snapshot)
+    assert len(written) == 1
+    assert plain_round(daemon, uuid)
+    assert len(written) == 2
+
+
+def test_the_counter_is_read_until_it_has_grown_on_a_card_that_the_job_opens_later(node, tracking):
+    first, second = (card.uuid for card in node.cards[:2])
+    node.simulation.set_load(first, PID, 1, cgroup=slurm(1))
+    daemon = tracking(node)
+    node.simulation.set_load(second, PID + 1, 1, cgroup=slurm(1))
+    plain_round(daemon, second)
+    assert plain_round(daemon, second)
+    until_spared(daemon, second)
+    assert daemon.tracker.report("1").gpus[1].energy_source == "counter"
 
 
 def test_the_counter_of_a_card_that_processes_divide_is_read_in_every_round(node, tracking):

@@ -230,13 +230,29 @@ class GpuTotals:
         return self._counters[name]
 
     @property
+    def follows_energy_counter(self) -> bool:
+        """True if the counter has been seen to grow, and nothing says that it has stopped."""
+        return self._energy.follows_counter and ENERGY in self._closing
+
+    @property
+    def awaits_energy_counter(self) -> bool:
+        """True if the power stands in for the counter since its last reading."""
+        return self.follows_energy_counter and self._energy.counter.time < self._sampled
+
+    @property
     def energy_share(self) -> float | None:
         """The share so far, without a restart's gap. It never falls, so it can be a counter."""
         known = self._granted or self._processes.all_attributed
         return self._highest_share_joules if known and self._energy.seconds else None
 
     def report(
-        self, host: str, clock: float, ended: float = math.inf, *, running: bool = False
+        self,
+        host: str,
+        clock: float,
+        ended: float = math.inf,
+        *,
+        running: bool = False,
+        complete: bool = False,
     ) -> GpuReport:
         """``clock``: the wall clock less the monotonic one."""
         gpu, levels = self.gpu, dict(self._levels)
@@ -256,7 +272,7 @@ class GpuTotals:
         estimated |= set() if exact else {XIDS}
         growth = {name: sum(row.growth for row in rows) for name, rows in stretches.items()}
         if joules := growth.get(ENERGY):
-            read_again = running and ENERGY in self._closing
+            read_again = running and self.follows_energy_counter
             figures["energy_source"] = self._energy.source(self._interval, read_again=read_again)
             if ENERGY in estimated and figures["energy_source"] == "counter":
                 figures["energy_source"] = "mixed"
@@ -294,7 +310,7 @@ class GpuTotals:
             readings=readings,
             processes=self._processes.report(),
             other_pids=tuple(sorted(self._processes.other_pids)),
-            work=self.work.report(),
+            work=self.work.report(complete=complete),
             series=self._timeline.series(),
             **figures,
         )

@@ -202,6 +202,10 @@ class Energy:
         self._pending, self._stuck = Stretches(), False
 
     @property
+    def follows_counter(self) -> bool:
+        return bool(self.counter.counted.seconds) and not self._stuck
+
+    @property
     def seconds(self) -> float:
         """The time that the energy accounts for."""
         return self.counter.counted.seconds + self._integrated.seconds + self._pending.seconds
@@ -219,12 +223,11 @@ class Energy:
         self, interval: float, *, read_again: bool
     ) -> Literal["counter", "integrated", "mixed"] | None:
         """``read_again``: the counter's next reading is still to come."""
-        waiting = read_again and bool(self.counter.counted.rows) and not self._stuck
-        if not self.counter.counted.seconds and not waiting:
+        if not self.counter.counted.seconds:
             return "integrated" if self.seconds else None
         # A job that the daemon finds has its first counter reading one interval later.
         late = self._integrated.seconds > interval + SLACK_SECONDS / 2
-        stopped = self._pending.seconds > SLACK_SECONDS and not waiting
+        stopped = self._pending.seconds > SLACK_SECONDS and not read_again
         return "mixed" if self._broken or late or stopped else "counter"
 
 

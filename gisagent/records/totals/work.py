@@ -37,6 +37,7 @@ _SLOWDOWNS = {
 TRAFFIC_BYTES_PER_SECOND = 20e6
 
 _Reading = tuple[float, Mapping[str, float]]
+_Parts = Mapping[str, Sequence["_Sums"]]
 
 
 def can_tell_spinning(values: Mapping[str, float]) -> bool:
@@ -217,13 +218,17 @@ class WorkTotals:
         parts["stalled" if self._spin.seconds >= HUNG_SECONDS else last].append(self._spin)
         return parts
 
-    def _idle_edges(self, bursts: Sequence[_Sums]) -> dict[str, tuple[float, _Reading]]:
+    def _idle_edges(self, parts: _Parts, complete: bool) -> dict[str, tuple[float, _Reading]]:
         """By part: its seconds within the work's first or last reading, and that reading.
 
-        Left in, they would make a short job of full work look like one with gaps.
+        Left in, they would make a short job of full work look like one with gaps. But where
+        only the recording begins or ends, as at a restart, the work may well go on.
         """
-        edges = {"startup": (bursts[0], bursts[0].first)} if bursts else {}
-        if bursts and max(self._hung.seconds, self._spin.seconds) < HUNG_SECONDS:
+        bursts, edges = parts["working"], {}
+        if bursts and any(each.seconds for each in parts["startup"]):
+            edges["startup"] = bursts[0], bursts[0].first
+        ended = complete or any(each.seconds for each in parts["idle_at_end"])
+        if bursts and ended and max(self._hung.seconds, self._spin.seconds) < HUNG_SECONDS:
             edges["idle_at_end"] = bursts[-1], bursts[-1].last
         return {
             part: (idle, edge)
@@ -231,23 +236,24 @@ class WorkTotals:
             if edge and (idle := burst.idle_in(edge))
         }
 
-    def _seconds_of(self, parts: Mapping[str, Sequence[_Sums]]) -> dict[str, float]:
+    def _seconds_of(self, parts: _Parts, complete: bool) -> dict[str, float]:
         seconds = {name: sum(each.seconds for each in part) for name, part in parts.items()}
-        for part, (idle, _) in self._idle_edges(parts["working"]).items():
+        for part, (idle, _) in self._idle_edges(parts, complete).items():
             seconds[part] += idle
             seconds["working"] -= idle
         return {name: round(time, 3) for name, time in seconds.items()}
 
     def seconds(self) -> dict[str, float]:
-        return self._seconds_of(self._parts())
+        return self._seconds_of(self._parts(), False)
 
-    def report(self) -> Work | None:
+    def report(self, *, complete: bool = False) -> Work | None:
+        """``complete``: the job has ended."""
         parts = self._parts()
-        if not any((seconds := self._seconds_of(parts)).values()):
+        if not any((seconds := self._seconds_of(parts, complete)).values()):
             return None
         working, stalled = _Sums(parts["working"]), _Sums(parts["stalled"])
         counts = working.count, stalled.count
-        for _, (length, values) in self._idle_edges(parts["working"]).values():
+        for _, (length, values) in self._idle_edges(parts, complete).values():
             working.add(-length, values)
         pauses = longest_pauses([*self._pauses, *filter(None, [self.pause])])
         rounded = tuple(pause.later(0) for pause in pauses)
