@@ -42,8 +42,8 @@ from gisagent.records.totals.running import (
 from gisagent.records.work import flops_of, join_work
 
 
-def combine(recordings: Sequence[GpuReport], *, whole: bool = True) -> GpuReport:
-    """Unless ``whole``, it is much faster, and merges no work, process or counter but energy."""
+def combine(recordings: Sequence[GpuReport], *, in_full: bool = True) -> GpuReport:
+    """Unless ``in_full``, it is much faster, and merges no work, process or counter but energy."""
     if len(recordings) == 1:
         return counts.with_marks(recordings[0])
     # Of two that start together the longer comes first, and so holds the other.
@@ -80,8 +80,8 @@ def combine(recordings: Sequence[GpuReport], *, whole: bool = True) -> GpuReport
         health=health,
         memory_total_bytes=known_max(gpu.memory_total_bytes for gpu in gpus),
         power_limit_watts=known_max(gpu.power_limit_watts for gpu in gpus),
-        process_count=count_processes(gpus) if whole else None,
-        processes=_processes(zip(gpus, new, strict=True)) if whole else (),
+        process_count=count_processes(gpus) if in_full else None,
+        processes=_processes(zip(gpus, new, strict=True)) if in_full else (),
         dcgm=_dcgm(gpus, new),
         verdict=Verdict.worst(verdicts) if verdicts else None,
         stress=run.stress,
@@ -92,10 +92,10 @@ def combine(recordings: Sequence[GpuReport], *, whole: bool = True) -> GpuReport
         serial=run.serial,
         vbios=run.vbios,
         driver_version=run.driver_version,
-        work=join_work(gpus, first.start_timestamp_seconds or 0) if whole else None,
+        work=join_work(gpus, first.start_timestamp_seconds or 0) if in_full else None,
         series=join_series(gpus),
     )
-    gpu = _with_share(_with_figures(gpu, gpus, whole), gpus, new)
+    gpu = _with_share(_with_figures(gpu, gpus, in_full), gpus, new)
     return replace(gpu, estimated_flops_per_second=flops_of(gpu)) if gpu.work else gpu
 
 
@@ -104,7 +104,7 @@ def _decisiveness(gpu: GpuReport) -> tuple[int, int]:
     return WORST_FIRST.index(gpu.verdict.result) if gpu.verdict else 3, -(gpu.level or 0)
 
 
-def _with_figures(gpu: GpuReport, gpus: Sequence[GpuReport], whole: bool) -> GpuReport:
+def _with_figures(gpu: GpuReport, gpus: Sequence[GpuReport], in_full: bool) -> GpuReport:
     """Add the means and the counts. Times here are seconds from the merged start."""
     origin = gpu.start_timestamp_seconds or 0
     shifts = [(each.start_timestamp_seconds or origin) - origin for each in gpus]
@@ -112,9 +112,9 @@ def _with_figures(gpu: GpuReport, gpus: Sequence[GpuReport], whole: bool) -> Gpu
     events = []
     for number, (each, by) in enumerate(zip(gpus, shifts, strict=True)):
         spans = [(round(a + by, 3), round(b + by, 3)) for a, b in counts.own_spans(each)]
-        for name, own in counts.stretches_of(each, whole=whole).items():
+        for name, own in counts.stretches_of(each, in_full=in_full).items():
             parts[name][number] = Part([stretch.later(by) for stretch in own], spans)
-        events.append([event.later(by) for event in counts.xids_of(each)] if whole else [])
+        events.append([event.later(by) for event in counts.xids_of(each)] if in_full else [])
 
     heard = [_times(part) for part in parts.get(XIDS) or [Part((), ())] * len(gpus)]
     xids, exact = join_xids(heard, events)

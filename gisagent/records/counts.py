@@ -79,13 +79,13 @@ def with_counts(
     return replace(gpu, stretches=kept) if kept else gpu
 
 
-def stretches_of(gpu: GpuReport, *, whole: bool = True) -> dict[str, Sequence[Stretch]]:
+def stretches_of(gpu: GpuReport, *, in_full: bool = True) -> dict[str, Sequence[Stretch]]:
     """The stretches that `with_counts` was given, or the nearest that an older record allows.
 
-    Unless ``whole``, only those of the energy and of the samples.
+    Unless ``in_full``, only those of the energy and of the samples.
     """
     sums = {ENERGY: gpu.energy_joules}
-    if whole:
+    if in_full:
         sums |= {name: getattr(gpu, name) for name in ERROR_COUNTS}
         sums |= {name: total.get("growth") for name, total in gpu.readings.items()}
         sums[XIDS] = None if gpu.xids is None else 0
@@ -104,7 +104,7 @@ def stretches_of(gpu: GpuReport, *, whole: bool = True) -> dict[str, Sequence[St
                 Stretch(a, a + (b - a) * part, growth * ((b - a) / whole if whole > 0 else 1), last)
                 for a, b in spans
             ]
-    return found | {name: own for name, own in gpu.stretches.items() if whole or name in sums}
+    return found | {name: own for name, own in gpu.stretches.items() if in_full or name in sums}
 
 
 def xids_of(gpu: GpuReport) -> Sequence[XidEvent]:

@@ -72,7 +72,7 @@ def _apart(gpus: Sequence[GpuReport], key: Callable[[GpuReport], object]) -> Ite
         by_key[key(gpu)].append(gpu)
     for recordings in by_key.values():
         for group in overlapping(recordings):
-            yield combine(list(_not_held(group)), whole=False)
+            yield combine(list(_not_held(group)), in_full=False)
 
 
 def _not_held(ordered: Iterable[GpuReport]) -> Iterator[GpuReport]:

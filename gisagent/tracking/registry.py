@@ -27,8 +27,6 @@ from gisagent.tracking.view import JobRow
 from gisagent.util.process_mark import own_mark
 from gisagent.util.text import quoted
 
-# Longer than a round of readings usually takes.
-_ROUND_SECONDS = 0.2
 # However fast jobs come and go, a scrape stays small.
 MAX_ENDED_ROWS = 500
 MAX_LISTED = 100
@@ -50,7 +48,6 @@ class JobRegistry:
         self._predecessor = Predecessor(node, self.store, warn)
         self.store.apply_retention(node.settings)
         self._checkpoints = CheckpointSchedule(node.settings.interval)
-        self._due: set[RunningJob] = set()
         # Until this daemon has seen a GPU, the earlier one's file is left as it is.
         self._restoring = self._predecessor.left_a_list
         self._must_save = False
@@ -127,25 +124,11 @@ class JobRegistry:
     def save_soon(self) -> None:
         self._must_save = True
 
-    def plan_checkpoints(self) -> set[RunningJob]:
-        """Before a round: the jobs whose records will be written after it."""
-        soon = time.monotonic() + _ROUND_SECONDS
-        self._due |= {job for job in self.running.values() if self._is_due(job, soon)}
-        return self._due
-
-    def _is_due(self, job: RunningJob, now: float) -> bool:
-        return bool(job.series.gpus) and self._checkpoints.is_due(job, now)
-
     def settle(self) -> None:
         """After each change: write what is due, and forget what has expired."""
-        now, planned, self._due = time.monotonic(), self._due, set()
+        now = time.monotonic()
         for job in self.running.values():
-            if job not in planned and not self._is_due(job, now):
-                continue
-            if job not in planned and job.recording.awaits_energy_counter:
-                # Its turn came during a slow round. The next one reads the counter.
-                self._due.add(job)
-            else:
+            if job.series.gpus and self._checkpoints.is_due(job, now):
                 self.store.keep(job.recording.checkpoint(self._mark))
         if self._must_save and not self._restoring:
             self._must_save = False
