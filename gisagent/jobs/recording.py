@@ -195,8 +195,12 @@ class Recording:
     def energy_share(self, uuid: str) -> float | None:
         return self._totals[uuid].energy_share
 
-    def follows_energy_counter(self, uuid: str) -> bool:
-        return self._totals[uuid].follows_energy_counter
+    @property
+    def needing_energy_counter(self) -> list[str]:
+        """The GPUs whose counter the next round must read."""
+        # They go in step, so that every second round reads them all.
+        awaits = self.awaits_energy_counter
+        return [u for u, totals in self._totals.items() if awaits or not totals.can_skip_energy]
 
     @property
     def awaits_energy_counter(self) -> bool:

@@ -26,7 +26,6 @@ _DCGM_SECONDS = 0.5
 _MAX_OVERSHOOT = 3
 # A survey finds a card lost by this reading, so the others cannot bring it back.
 _SIGN_OF_LIFE = "temperature_celsius"
-_ENERGY = "energy_joules"
 # A reading is due a little early, or a jitter in the caller's ticks would skip a whole one.
 _EARLY = 0.98
 # A card at rest has no activity to tell of, and asking for that costs 2 ms.
@@ -42,8 +41,6 @@ class _Card:
     rounds: int = 0
     detail: bool = False
     asked_at: float = 0
-    # When the energy counter was last read ahead of its cadence.
-    energy_asked_at: float = -math.inf
     nvml: Future[CardReply] | None = None
     dcgm: Future[dict[int, float]] | None = None
     # By the ID of a MIG GPU instance. The child answers it before `dcgm`.
@@ -149,7 +146,7 @@ class Sampler:
     ) -> tuple[list[str], Future[dict[int, float]] | None]:
         uuid, now = str(gpu.uuid), time.monotonic()
         # Energy comes first, so that it is read as near to a job's start and end as can be.
-        names = [_ENERGY] if energy else []
+        names = ["energy_joules"] if energy else []
         resting = _rests(card.samples.get(uuid))
         for (cadence, is_costly), group in self._groups.items():
             wait = max(cadence, _RESTING_SECONDS) if cadence and resting else cadence
@@ -162,14 +159,6 @@ class Sampler:
             names += self._gpm
         names = [name for name in dict.fromkeys([*names, *card.doubted]) if name in self._fields]
         card.doubted.clear()
-        if energy:
-            card.energy_asked_at = now
-        elif (
-            detail
-            and _ENERGY in names
-            and now - card.energy_asked_at < self._fields[_ENERGY].cadence * _EARLY
-        ):
-            names.remove(_ENERGY)
         card.rounds, card.asked_at, card.detail = card.rounds + 1, now, detail
         card.nvml = nvml.read(uuid, names, detail) if gpu.index.nvml is not None else None
         if gpu.state == "lost" or not self._dcgm.connected or (card.dcgm and not card.dcgm.done()):
@@ -240,7 +229,6 @@ class Sampler:
         card.samples = samples
         if uuid not in samples:
             card.read_at.clear()
-            card.energy_asked_at = -math.inf
         result.samples.update(samples)
 
     def _sample(

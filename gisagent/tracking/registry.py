@@ -128,7 +128,9 @@ class JobRegistry:
         """After each change: write what is due, and forget what has expired."""
         now = time.monotonic()
         for job in self.running.values():
-            if job.series.gpus and self._checkpoints.is_due(job, now):
+            # A restart counts on from the record's last counter reading, so it waits for one.
+            ready = job.series.gpus and not job.recording.awaits_energy_counter
+            if ready and self._checkpoints.is_due(job, now):
                 self.store.keep(job.recording.checkpoint(self._mark))
         if self._must_save and not self._restoring:
             self._must_save = False

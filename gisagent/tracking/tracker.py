@@ -76,15 +76,12 @@ class JobTracker:
     def plan_round(self) -> set[str]:
         """The cards whose energy counter, which costs 3 ms, the next round can do without.
 
-        Their power stands in until its next reading. It is read for a record that is about to
-        be written, so that a restart can count on from it; for a record that has not yet seen it
-        grow; and wherever processes divide it.
+        Their power stands in for one round. Where processes divide the energy, it is always read.
         """
         if not self._registry.running:
             return self._busy
-        due = {uuid for job in self._registry.plan_checkpoints() for uuid in job.recording.uuids}
-        for recording in (job.recording for job in self._registry.running.values()):
-            due.update(u for u in recording.uuids if not recording.follows_energy_counter(u))
+        recordings = (job.recording for job in self._registry.running.values())
+        due = {uuid for each in recordings for uuid in each.needing_energy_counter}
         needed = {gpu.parent_uuid or gpu.uuid for gpu in filter(None, map(self._map.find, due))}
         samples = self._latest.samples if self._latest else {}
         return {

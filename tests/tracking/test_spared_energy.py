@@ -1,4 +1,4 @@
-"""Under a job, the daemon reads the costly energy counter only where a record depends on it."""
+"""Under a job, the daemon reads the costly energy counter in every second round."""
 
 import time
 from types import SimpleNamespace
@@ -24,6 +24,10 @@ def plain_round(daemon, uuid):
     spared = tracker.plan_round()
     daemon.snapshot = daemon.node.snapshot(detail=tracker.detail, spare_energy=spared, wait=60)
     tracker.observe(daemon.snapshot)
+    return was_read(daemon, uuid)
+
+
+def was_read(daemon, uuid):
     return "energy_joules" in daemon.snapshot.samples[uuid].fresh
 
 
@@ -31,26 +35,32 @@ def until_spared(daemon, uuid):
     eventually(lambda: not plain_round(daemon, uuid))
 
 
-def test_the_counter_is_read_for_each_record_that_is_written_and_not_between(
+def test_the_counters_of_a_jobs_cards_are_read_together_in_every_second_round(
     node, tracking, monkeypatch
 ):
-    uuid, now, written = node.cards[0].uuid, 0, []
-    monkeypatch.setattr(registry, "time", SimpleNamespace(monotonic=lambda: now, time=time.time))
-    monkeypatch.setattr(RecordStore, "keep", lambda _, report: written.append(now))
-    node.simulation.set_load(uuid, PID, 1, cgroup=slurm(1))
-    daemon, read = tracking(node), []
-    until_spared(daemon, uuid)
     # However slow this machine is, the counter's own cadence does not come up.
-    frozen = time.monotonic()
-    monkeypatch.setattr("gisagent.node.sampler.time", SimpleNamespace(monotonic=lambda: frozen))
-    for now in range(1, 25):
-        read += [now] * plain_round(daemon, uuid)
-    assert read == written[1:] == [8, 16, 24]
+    monkeypatch.setattr("gisagent.node.sampler._EARLY", 1e6)
+    first, second = (card.uuid for card in node.cards[:2])
+    node.simulation.set_load(first, PID, 1, cgroup=slurm(1))
+    daemon = tracking(node)
+    until_spared(daemon, first)
+    node.simulation.set_load(second, PID + 1, 1, cgroup=slurm(1))
+    plain_round(daemon, second)
+    until_spared(daemon, second)
+    until_spared(daemon, first)
+    read = [(plain_round(daemon, first), was_read(daemon, second)) for _ in range(6)]
+    assert read == [(True, True), (False, False)] * 3
 
 
-def test_a_record_whose_turn_comes_during_a_round_waits_for_the_counter(
-    node, tracking, monkeypatch
-):
+def test_with_a_long_interval_the_counter_is_read_in_every_round(node, tracking):
+    uuid = node.cards[0].uuid
+    node.simulation.set_load(uuid, PID, 1, cgroup=slurm(1))
+    daemon = tracking(node, interval=2)
+    eventually(lambda: plain_round(daemon, uuid) and daemon.tracker.report("1").gpus[0].seconds > 1)
+    assert all(plain_round(daemon, uuid) for _ in range(4))
+
+
+def test_a_record_whose_turn_has_come_waits_for_the_counter(node, tracking, monkeypatch):
     uuid, now, written = node.cards[0].uuid, 0, []
     monkeypatch.setattr(registry, "time", SimpleNamespace(monotonic=lambda: now, time=time.time))
     monkeypatch.setattr(RecordStore, "keep", lambda _, report: written.append(report))

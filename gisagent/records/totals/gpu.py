@@ -20,6 +20,7 @@ from gisagent.records.totals.phases import Progress
 from gisagent.records.totals.processes import ProcessTotals
 from gisagent.records.totals.running import (
     LATE_SECONDS,
+    SLACK_SECONDS,
     Counter,
     Energy,
     Gauge,
@@ -71,6 +72,7 @@ class GpuTotals:
         self._last_events = 0
         self._recent_memory: float | None = None
         self._energy = Energy(self._max_gap)
+        self._energy_was_read = False
         self._share = self._share_joules = self._highest_share_joules = 0.0
         self._restart_share_joules = 0.0
         self._share_estimated = self._shared_by_allocation = False
@@ -209,6 +211,7 @@ class GpuTotals:
             self.measured_seconds += elapsed
 
     def _add_counters(self, now: float, sample: Sample, late: bool) -> None:
+        self._energy_was_read = ENERGY in sample.fresh
         for name in sample.fresh & sample.values.keys():
             if (row := self._fields[name]).totalling == "growth":
                 counter, reading = (
@@ -230,14 +233,19 @@ class GpuTotals:
         return self._counters[name]
 
     @property
-    def follows_energy_counter(self) -> bool:
+    def _follows_energy_counter(self) -> bool:
         """True if the counter has been seen to grow, and nothing says that it has stopped."""
         return self._energy.follows_counter and ENERGY in self._closing
 
     @property
     def awaits_energy_counter(self) -> bool:
-        """True if the power stands in for the counter since its last reading."""
-        return self.follows_energy_counter and self._energy.counter.time < self._sampled
+        """True if the power stood in for the counter in the latest round."""
+        return self._follows_energy_counter and not self._energy_was_read
+
+    @property
+    def can_skip_energy(self) -> bool:
+        """True if the energy is still the counter's, should the card hang after such a round."""
+        return self._follows_energy_counter and self._interval <= SLACK_SECONDS / 2
 
     @property
     def energy_share(self) -> float | None:
@@ -272,7 +280,7 @@ class GpuTotals:
         estimated |= set() if exact else {XIDS}
         growth = {name: sum(row.growth for row in rows) for name, rows in stretches.items()}
         if joules := growth.get(ENERGY):
-            read_again = running and self.follows_energy_counter
+            read_again = running and self._follows_energy_counter
             figures["energy_source"] = self._energy.source(self._interval, read_again=read_again)
             if ENERGY in estimated and figures["energy_source"] == "counter":
                 figures["energy_source"] = "mixed"
