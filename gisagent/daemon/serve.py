@@ -1,6 +1,7 @@
 """Puts the daemon together, runs it until a signal ends it, and takes it apart."""
 
 import fcntl
+import gc
 import os
 import signal
 import socket
@@ -36,6 +37,9 @@ FIRST_ROUND_SECONDS = 5
 def serve(settings: Settings, log: Log) -> None:
     # While a round computes, a scrape waits this long for the interpreter after each system call.
     sys.setswitchinterval(0.001)
+    # Rounds and scrapes make many objects and almost no cycles. With Python's default, a node of
+    # 500 jobs stands still for a full collection every few seconds.
+    gc.set_threshold(25_000)
     installation.pin()
     systemd = Systemd()
     where = address.parse_address(settings.listen)

@@ -32,12 +32,15 @@ class RunningJob:
     def __init__(self, owner: Owner, info: JobInfo, lifetime: Lifetime, node: Node) -> None:
         self.owner, self.lifetime = owner, lifetime
         self.series = JobSeries(owner.id)
+        # Not through self: in a cycle, an ended job would stay until the next full collection.
+        claims: dict[int, Claim] = {}
+        self._claims = claims
         self.recording = Recording(
             JobInfo(owner.id),
             (),
             interval=node.settings.interval,
             fields=node.fields,
-            identify=lambda _: self._claims,
+            identify=lambda _: claims,
             granted=owner.kind != "named",
             host=node.settings.host,
             simulated=node.settings.simulated,
@@ -52,7 +55,6 @@ class RunningJob:
         # Its processes when it last had any on a GPU.
         self.processes: Sequence[Process] = ()
         self.ended = False
-        self._claims: Mapping[int, Claim] = {}
 
     def describe(self, info: JobInfo, continues: str | None = None) -> None:
         """Limited in size: its user chose most of this, and each of its records repeats it."""
@@ -99,7 +101,8 @@ class RunningJob:
         own = _pids(portion.own or () for portion in portions.values())
         snapshot = _narrowed(snapshot, portions)
         listed = _pids(sample.processes or () for sample in snapshot.samples.values())
-        self._claims = {pid: Claim(pid in own, known[pid].name) for pid in listed & known.keys()}
+        self._claims.clear()
+        self._claims |= {pid: Claim(pid in own, known[pid].name) for pid in listed & known.keys()}
         shares = {uuid: portion.of_card for uuid, portion in portions.items()}
         self.recording.add(snapshot, shares, host)
         self.series.add(self.recording, snapshot, portions, self.allocated)

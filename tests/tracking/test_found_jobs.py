@@ -1,6 +1,8 @@
 """Jobs that nobody tells the daemon of."""
 
+import gc
 import os
+import weakref
 
 import pytest
 
@@ -222,3 +224,18 @@ def test_an_array_tasks_account_and_partition_are_served_and_it_is_shown_by_name
     asked = {"GISAGENT_STATE_DIR": str(node.folder)}
     job = node.json("job", "show", "3_7", env=asked)["job"]
     assert (job["id"], job["running"]) == ("11", True)
+
+
+def test_an_ended_job_is_freed_without_the_garbage_collector(node, tracking):
+    """The daemon runs it seldom, and thousands of short jobs would pile up."""
+    node.simulation.set_load(node.cards[0].uuid, PID, 1, cgroup=slurm(1))
+    daemon = tracking(node)
+    gc.disable()
+    try:
+        (job,) = map(weakref.ref, daemon.tracker._registry.running.values())
+        node.simulation.clear_load(PID)
+        node.simulation.set_load(node.cards[0].uuid, PID + 1, 1, cgroup=slurm(2))
+        eventually(lambda: daemon.round() and job() is None, 20)
+    finally:
+        gc.enable()
+    assert not daemon.jobs["1"].running
