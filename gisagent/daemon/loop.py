@@ -61,8 +61,9 @@ class Loop:
             if self._waiting[peer.uid] >= MAX_WAITING_PER_USER:
                 raise UnavailableError("the daemon is busy with your other requests. Try again.")
             self._waiting[peer.uid] += 1
+        future: Future[object] = Future()
+        result = None
         try:
-            future: Future[object] = Future()
             self._calls.put((future, op, arguments, peer))
             result = future.result()
             # Work that waits for the disk or for DCGM is awaited here, off the loop.
@@ -70,5 +71,7 @@ class Loop:
         except FutureTimeoutError:
             raise UnavailableError("the daemon's disk or DCGM is slow. Try again.") from None
         finally:
+            # A future holds its error, and that this frame: the cycle would keep the request.
+            del future, result
             with self._lock:
                 self._waiting -= Counter([peer.uid])

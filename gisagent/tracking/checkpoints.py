@@ -3,6 +3,8 @@
 from itertools import cycle
 from weakref import WeakKeyDictionary
 
+from gisagent.records.totals.running import SLACK_SECONDS
+
 CHECKPOINT_SECONDS = 8
 # A crash costs a record 10 s at most, and the write needs some of them.
 LONGEST_GAP_SECONDS = 9.5
@@ -12,8 +14,10 @@ class CheckpointSchedule:
     """Jobs take turns: if those that begin together were written together, a scrape would wait."""
 
     def __init__(self, interval: float) -> None:
-        # With a long interval, the round after this one would be too late.
-        self._longest = max(LONGEST_GAP_SECONDS - interval, CHECKPOINT_SECONDS / 2)
+        # The next chance may be too late. It is a round away, or two short ones: a record waits
+        # for the energy counter.
+        next_chance = max(interval, min(2 * interval, SLACK_SECONDS))
+        self._longest = max(LONGEST_GAP_SECONDS - next_chance, CHECKPOINT_SECONDS / 2)
         self._turns = cycle(range(CHECKPOINT_SECONDS, 0, -1))
         # Each job's next turn, and when it was last written.
         self._times: WeakKeyDictionary[object, tuple[float, float]] = WeakKeyDictionary()

@@ -19,14 +19,15 @@ def in_background(call: Callable[..., T], *arguments: Any) -> Future[T]:
     """Run a call on a new thread: the interpreter would wait at exit for a pool's workers."""
     future: Future[T] = Future()
 
-    def run() -> None:
+    def run(future: Future[T]) -> None:
         try:
             future.set_result(call(*arguments))
         except Exception as error:
             future.set_exception(error)
+            del future  # The error holds this frame, which would make a cycle.
 
     try:
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=run, args=(future,), daemon=True).start()
     except RuntimeError:
         future.set_exception(UnavailableError(NO_THREAD))
     return future

@@ -2,6 +2,7 @@
 
 import os
 import random
+import threading
 import time
 from collections import Counter, defaultdict
 from itertools import pairwise
@@ -12,6 +13,7 @@ import pytest
 from gisagent.records.store import RecordStore
 from gisagent.simulator.spec import Load
 from gisagent.tracking import registry
+from gisagent.tracking.checkpoints import CheckpointSchedule
 from gisagent.util.files import replace_file
 from tests.tracking.scene import PID, slurm
 
@@ -63,6 +65,13 @@ def test_no_interval_under_10_s_leaves_a_record_10_s_short(checkpoints, interval
     rounds = [n * interval + jitter.random() / 100 for n in range(1, 16)]
     for times in checkpoints(8, rounds, interval=interval):
         assert max(b - a for a, b in pairwise([*times, rounds[-1]])) < 10
+
+
+def test_a_record_that_can_be_written_only_in_every_second_round_is_never_10_s_short():
+    jitter, schedule, job = random.Random(1), CheckpointSchedule(1), threading.Event()
+    rounds = (n + jitter.random() / 40 for n in range(0, 2_000, 2))
+    written = [now for now in rounds if schedule.is_due(job, now)]
+    assert max(b - a for a, b in pairwise(written)) < 9.5
 
 
 def test_the_drafts_of_a_killed_daemon_are_removed_and_nothing_else(node, tmp_path, monkeypatch):
