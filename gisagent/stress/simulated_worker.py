@@ -113,9 +113,12 @@ class SimulatedWorker(Worker):
         if self._shown != (duty, self._memory_bytes):
             self._shown = duty, self._memory_bytes
             self._simulation.set_load(self._uuid, self.pid, *self._shown)
-        # The load sets the clocks. Totals that come after it are of the work done under it.
+        # The load sets the clocks. Totals that come after it are of the work done under it, also
+        # those that are read once the worker has exited and left the card idle.
         if duty:
-            self._values = self._simulation.readings(self._card)
+            values = self._simulation.readings(self._card)
+            if self._simulation.process(self.pid):
+                self._values = values
 
     def _as_cuda_sees_it(self) -> SimulatedCard:
         card, values, sms = self._card, self._values, self._card.sms
