@@ -33,22 +33,31 @@ def job(code):
     return lambda steps: JOBS.setdefault(steps.__name__, (code, steps))[1]
 
 
-def trainer(torch, dtype, rows=4 * WIDTH, layers=6):
-    """A function that takes one step of training, and returns its FLOP."""
-    parts = [m for _ in range(layers) for m in (torch.nn.Linear(WIDTH, WIDTH), torch.nn.GELU())]
-    model = torch.nn.Sequential(*parts).to(DEVICE, dtype)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    batch = torch.randn(rows, WIDTH, device=DEVICE, dtype=dtype, requires_grad=True)
-
+def training_step(model, optimizer, batch, flop=None):
     def step():
         optimizer.zero_grad()
         loss = model(batch).square().mean()
         loss.backward()
         optimizer.step()
         loss.item()
-        return 6 * rows * WIDTH**2 * layers
+        return flop
 
     return step
+
+
+def repeat(step, seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        step()
+
+
+def trainer(torch, dtype, rows=4 * WIDTH, layers=6):
+    """A function that takes one step of training, and returns its FLOP."""
+    parts = [m for _ in range(layers) for m in (torch.nn.Linear(WIDTH, WIDTH), torch.nn.GELU())]
+    model = torch.nn.Sequential(*parts).to(DEVICE, dtype)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    batch = torch.randn(rows, WIDTH, device=DEVICE, dtype=dtype, requires_grad=True)
+    return training_step(model, optimizer, batch, flop=6 * rows * WIDTH**2 * layers)
 
 
 def loaded(torch, prepare, workers):
@@ -123,9 +132,7 @@ def slow_reads(torch):
 def checkpoints(torch):
     step = trainer(torch, torch.bfloat16)
     while True:
-        end = time.monotonic() + 4
-        while time.monotonic() < end:
-            step()
+        repeat(step, 4)
         yield None
         with tempfile.TemporaryFile() as file:
             torch.save(torch.zeros(WIDTH, WIDTH), file)
@@ -152,9 +159,7 @@ def copies(torch):
 
 @job("hung")
 def spinning_kernel(torch):
-    step, end = trainer(torch, torch.bfloat16), time.monotonic() + 3
-    while time.monotonic() < end:
-        step()
+    repeat(trainer(torch, torch.bfloat16), 3)
     yield None
     end = time.monotonic() + HUNG_SECONDS
     while time.monotonic() < end and not REHEARSAL:
@@ -171,15 +176,7 @@ def convolutions(torch, dtype, channels=WIDTH // 16, images=WIDTH // 64):
     model = torch.nn.Sequential(*layers).to(DEVICE, dtype, memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(model.parameters())
     batch = torch.randn(images, channels, 56, 56, device=DEVICE, dtype=dtype)
-
-    def step():
-        optimizer.zero_grad()
-        loss = model(batch).square().mean()
-        loss.backward()
-        optimizer.step()
-        loss.item()
-
-    return step
+    return training_step(model, optimizer, batch)
 
 
 @job("no_tensor_cores")
@@ -235,9 +232,7 @@ def slow_server(torch):
 def pauses_between_epochs(torch):
     step = convolutions(torch, torch.bfloat16)
     for pause in (3, 3, 0):
-        end = time.monotonic() + 4
-        while time.monotonic() < end:
-            step()
+        repeat(step, 4)
         time.sleep(pause)
     yield None
 
@@ -268,9 +263,7 @@ def offloading(torch):
 @job("hung")
 def waiting_streams(torch):
     """As a collective does whose partner never comes: blocks on several SMs only wait."""
-    step, end = convolutions(torch, torch.bfloat16), time.monotonic() + 3
-    while time.monotonic() < end:
-        step()
+    repeat(convolutions(torch, torch.bfloat16), 3)
     if not REHEARSAL:
         for stream in [torch.cuda.Stream() for _ in range(16)]:
             with torch.cuda.stream(stream):
