@@ -38,6 +38,7 @@ TRAFFIC_BYTES_PER_SECOND = 20e6
 
 _Reading = tuple[float, Mapping[str, float]]
 _Parts = Mapping[str, Sequence["_Sums"]]
+_Edges = Mapping[str, tuple[float, _Reading]]
 
 
 def can_tell_spinning(values: Mapping[str, float]) -> bool:
@@ -218,7 +219,7 @@ class WorkTotals:
         parts["stalled" if self._spin.seconds >= HUNG_SECONDS else last].append(self._spin)
         return parts
 
-    def _idle_edges(self, parts: _Parts, complete: bool) -> dict[str, tuple[float, _Reading]]:
+    def _idle_edges(self, parts: _Parts, complete: bool) -> _Edges:
         """By part: its seconds within the work's first or last reading, and that reading.
 
         Left in, they would make a short job of full work look like one with gaps. But where
@@ -236,28 +237,31 @@ class WorkTotals:
             if edge and (idle := burst.idle_in(edge))
         }
 
-    def _seconds_of(self, parts: _Parts, complete: bool) -> dict[str, float]:
-        seconds = {name: sum(each.seconds for each in part) for name, part in parts.items()}
-        for part, (idle, _) in self._idle_edges(parts, complete).items():
-            seconds[part] += idle
-            seconds["working"] -= idle
-        return {name: round(time, 3) for name, time in seconds.items()}
-
     def seconds(self) -> dict[str, float]:
-        return self._seconds_of(self._parts(), False)
+        parts = self._parts()
+        return _seconds_of(parts, self._idle_edges(parts, complete=False))
 
     def report(self, *, complete: bool = False) -> Work | None:
         """``complete``: the job has ended."""
         parts = self._parts()
-        if not any((seconds := self._seconds_of(parts, complete)).values()):
+        edges = self._idle_edges(parts, complete)
+        if not any((seconds := _seconds_of(parts, edges)).values()):
             return None
         working, stalled = _Sums(parts["working"]), _Sums(parts["stalled"])
         counts = working.count, stalled.count
-        for _, (length, values) in self._idle_edges(parts, complete).values():
+        for _, (length, values) in edges.values():
             working.add(-length, values)
         pauses = longest_pauses([*self._pauses, *filter(None, [self.pause])])
         rounded = tuple(pause.later(0) for pause in pauses)
         return Work(seconds, *counts, working.means(), stalled.means(), rounded)
+
+
+def _seconds_of(parts: _Parts, edges: _Edges) -> dict[str, float]:
+    seconds = {name: sum(each.seconds for each in part) for name, part in parts.items()}
+    for part, (idle, _) in edges.items():
+        seconds[part] += idle
+        seconds["working"] -= idle
+    return {name: round(time, 3) for name, time in seconds.items()}
 
 
 def _is_brief(burst: _Sums, others: Sequence[_Sums], after: _Sums | None = None) -> bool:
