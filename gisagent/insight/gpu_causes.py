@@ -14,6 +14,9 @@ SMALL_KERNELS, LARGE_KERNELS = 0.6, 0.75
 # Of a core.
 BUSY_CPU, IDLE_CPU = 0.6, 0.3
 COPIES_BYTES_PER_SECOND = 2e9
+# The CPU first copies pageable memory to a pinned buffer. A job that did nothing else kept the card
+# busy for 30% of the time.
+_STAGED_COPIES_SHARE = 0.2
 # A matrix product at full speed also takes about a quarter of the memory bandwidth.
 _MEMORY_FOR_PRODUCTS = 0.25
 
@@ -30,16 +33,28 @@ class Cause:
     host: bool = True
 
 
+def _copies_much(seen: Evidence) -> bool:
+    # PCIe traffic is the whole card's, also on a slice.
+    return not seen.gpu.shared and seen.pcie_bytes_per_second >= COPIES_BYTES_PER_SECOND
+
+
+def _mostly_copies(seen: Evidence) -> bool:
+    # A copy counts as utilization, and as no activity of the SMs.
+    usual = seen.usual
+    return _copies_much(seen) and usual["sm_activity_ratio"] <= 0.5 * usual["utilization_ratio"]
+
+
 def _copies(seen: Evidence) -> bool:
     usual = seen.usual
-    # PCIe traffic is the whole card's, also on a slice. A copy counts as busy time.
-    if seen.gpu.shared or not seen.pcie_bytes_per_second >= COPIES_BYTES_PER_SECOND:
-        return False
     if "sm_activity_ratio" not in usual:
-        return usual["utilization_ratio"] >= FULL and usual["memory_utilization_ratio"] < 0.1
-    return usual["utilization_ratio"] >= 0.6 and (
-        usual["sm_activity_ratio"] <= 0.5 * usual["utilization_ratio"]
-    )
+        full = usual["utilization_ratio"] >= FULL
+        return _copies_much(seen) and full and usual["memory_utilization_ratio"] < 0.1
+    return _mostly_copies(seen) and usual["utilization_ratio"] >= 0.6
+
+
+def _staged_copies(seen: Evidence) -> bool:
+    copying = seen.usual["utilization_ratio"] - seen.busy
+    return _host_bound(seen) and _mostly_copies(seen) and copying >= _STAGED_COPIES_SHARE
 
 
 def _writes(seen: Evidence) -> bool:
@@ -122,6 +137,11 @@ GPU_CAUSES = (
           "Full work was broken by recurring stalls, as for checkpoints.",
           "Save, evaluate and log less often, or in the background "
           "(torch.distributed.checkpoint.async_save). job.phase() shows which step it is."),
+    Cause("copies", "PCIe carries 2 GB/s or more for a fifth of the time, the SMs do little, and "
+          "the GPU's process is busy in the gaps", _staged_copies,
+          "Copies filled the time, and the CPU's part of them most of it, as with pageable memory.",
+          "Keep data on the GPU, or in pinned memory: tensor.pin_memory(), or pin_memory=True in "
+          "the DataLoader. Then copy with non_blocking=True."),
     Cause("launch", "Kernels fill under 60% of the SMs, and the GPU's process is busy in the gaps",
           _launch, "The kernels were too small to fill the GPU.",
           "Use larger batches, or fewer and larger kernels: CUDA graphs, "

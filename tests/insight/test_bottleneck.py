@@ -125,6 +125,22 @@ def test_gaps_that_utilization_shows_as_on_and_off_are_no_stalls(duty, step):
     assert run(*script, step=step).bottleneck.code == ("input" if step < 10 else "unknown")
 
 
+@pytest.mark.parametrize(
+    ("readings", "use", "code"),
+    [
+        (gpu(0.3, 0.001, graphics=0.002, pcie=8e9), cpu(), "copies"),
+        (gpu(0.3, 0.001, graphics=0.002, pcie=8e9), cpu(1, [1, 1]), "input"),
+        (gpu(0.3, 0.001, graphics=0.002, pcie=8e9), cpu(0.05), "waiting"),
+        (gpu(0.2, 0.09, graphics=0.1, tensor=0.05, pcie=3e9), cpu(), "input"),
+        (gpu(0.3, 0.01, graphics=0.25, fp32=0.001, pcie=3e9), cpu(), "launch"),
+    ],
+)
+def test_copies_with_gaps_are_the_cause_only_if_the_gpus_process_spends_its_time_on_them(
+    readings, use, code
+):
+    assert run(START, (30, readings, use)).bottleneck.code == code
+
+
 def test_stalls_in_which_the_job_is_idle_are_not_put_down_to_saving():
     assert "waits for" in run(*JOBS["pauses between cells"][1]).bottleneck.next_step
 

@@ -10,21 +10,39 @@ from tests.support import DATA
 CAUSES = {
     "mlp_bf16": "compute",
     "transformer": "compute",
+    "loader_that_keeps_up": "compute",
     "mlp_fp32": "no_tensor_cores",
+    "attention_fp32": "no_tensor_cores",
     "elementwise": "memory_bandwidth",
+    "decoding": "memory_bandwidth",
     "slow_workers": "input",
+    "no_workers": "input",
     "slow_reads": "waiting",
+    "slow_server": "waiting",
     "checkpoints": "stalls",
+    "pauses_between_epochs": "stalls",
     "tiny_kernels": "launch",
+    "many_small_layers": "launch",
     "copies": "copies",
+    "offloading": "copies",
     "spinning_kernel": "hung",
+    "waiting_streams": "hung",
 }
+
+
+def explained(name):
+    (record,) = read_records([DATA / "recordings" / "h200-jobs" / f"{name}.json"], pytest.fail)
+    return explain(record)
 
 
 @pytest.mark.parametrize(("name", "cause"), CAUSES.items())
 def test_todays_rules_name_each_jobs_cause(name, cause):
-    (record,) = read_records([DATA / "recordings" / "h200-jobs" / f"{name}.json"], pytest.fail)
-    assert explain(record).bottleneck.code == cause
+    assert explained(name).bottleneck.code == cause
+
+
+@pytest.mark.parametrize(("name", "counted"), [("mlp_bf16", 566.0e12), ("mlp_fp32", 50.3e12)])
+def test_the_estimate_is_near_the_flops_that_the_job_counted(name, counted):
+    assert explained(name).total.estimated_flops_per_second == pytest.approx(counted, rel=0.1)
 
 
 def readings(busy_by_second, *, tensor, clock):
