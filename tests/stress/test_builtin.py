@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from gisagent.stress.worker import load as load_module
 from gisagent.stress.worker import pulse, stopwatch
-from gisagent.stress.worker.builtin import layout, modules
+from gisagent.stress.worker.builtin import layout, modules, simulated_gpu, unit_test
 from gisagent.stress.worker.builtin.arithmetic import BF16, FP8, FP16, FP32, FP64, RANGES, unpack
 from gisagent.stress.worker.builtin.engine import BuiltinEngine
 from gisagent.stress.worker.builtin.findings import Findings
@@ -218,14 +218,40 @@ def test_a_flood_of_wrong_results_is_counted_and_leaves_room_for_a_second_sm():
     )
 
 
-@pytest.mark.parametrize(("asked", "launches", "each"), [(0, 1, 1), (0.004, 1, 4), (0.02, 5, 4)])
+@pytest.mark.parametrize(("asked", "launches", "each"), [(0, 1, 1), (0.002, 1, 2), (0.02, 10, 2)])
 def test_work_comes_in_launches_that_a_display_can_bear(asked, launches, each):
     gpu, lengths = SimulatedGpu(SimulatedCard(sms=4)), []
     test, collect = UnitTest(gpu, ["fp32"], 0, Fault(None, 0)), gpu.collect
-    assert test.work(0.004) <= 0.009
+    assert test.work(0.002) <= 0.033
     gpu.collect = lambda: (lengths.append((result := collect())[1]), result)[1]
     test.work(asked)
     assert [round(1000 * seconds) for seconds in lengths] == [each] * launches
+
+
+def test_launches_grow_while_the_host_is_too_slow_for_them_and_then_shrink(monkeypatch):
+    gpu, clock = SimulatedGpu(SimulatedCard(sms=2)), SimpleNamespace(now=0, host=0)
+    monkeypatch.setattr(simulated_gpu, "time", SimpleNamespace(sleep=lambda _: None))
+    monkeypatch.setattr(unit_test, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    test, collect, lengths = UnitTest(gpu, ["fp32"], 0, Fault(None, 0)), gpu.collect, []
+
+    def overlapped():
+        records, seconds = collect()
+        clock.now += max(seconds, clock.host)
+        lengths.append(seconds)
+        return records, seconds
+
+    def settled(host_seconds):
+        clock.host = host_seconds
+        for _ in range(12):
+            began, lengths[:] = clock.now, []
+            spent = test.work(0.2)
+        return round(1000 * max(lengths)), spent / (clock.now - began)
+
+    gpu.collect = overlapped
+    assert settled(0.0008)[0] == 2
+    assert settled(0.007)[1] > 0.8
+    assert settled(0.1)[0] == 15
+    assert settled(0.0008)[0] == 2
 
 
 def launches(units, seed, seconds, **card):

@@ -71,13 +71,14 @@ class Schedule:
     def turn(self, seed: int) -> Turn:
         seed %= SEEDS
         lap, position = divmod(seed, self.lap)
-        values, units = RANGES[lap % len(RANGES)], self._units
+        # Ranges draw unlike power too, so each lap has all of them.
+        values, units = RANGES[(lap + position) % len(RANGES)], self._units
         if self.asks(seed):
             asked, draw = (
                 (self._asked[position - len(units)] * GROUPS)[:GROUPS],
                 random.Random(seed),
             )
-            # Not the lap's: only some laps ask, and they could all have the same range.
+            # Only some laps ask, and in all of those it could be the same range's turn.
             values = draw.choice(RANGES)
             questions = {r: UNITS[ROUTINES[r]].examiner.ask(draw, values) for r in asked}
             return Turn(seed, None, [Task(r, values, questions[r]) for r in asked])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import time
 from collections import deque
 from typing import Iterator, Sequence
 
@@ -17,9 +18,12 @@ from .schedule import Schedule, Turn
 from .units import BOTH_PIPES, NUMBERS, UNITS, why_not
 from .vote import Vote, count_votes
 
-# The longest lets a desktop move. Units draw unlike power, and with longer turns than this the
-# card's regulator keeps the mean further below its limit.
-LAUNCH_SECONDS, SHORTEST_LAUNCH_SECONDS = 0.004, 0.001
+# Units draw unlike power. With longer turns the card's regulator keeps the mean below its limit.
+LAUNCH_SECONDS = 0.002
+# The host needs almost a millisecond for each launch. The longest still lets a desktop move.
+SHORTEST_LAUNCH_SECONDS, LONGEST_LAUNCH_SECONDS = 0.001, 0.016
+# Of a burst's time, the card's: under the first it waited for the host, and over the second not.
+STARVED, FED = 0.85, 0.93
 # Known answers leave the card almost idle, so it works this long between them.
 QUESTIONS_SECONDS = 0.1
 # A launch starts with one step, and grows by at most this factor until it is long enough.
@@ -50,8 +54,8 @@ class UnitTest:
             raise UnsupportedError("; ".join(f"{name}: {why}" for name, why in reasons.items()))
         self._schedule = Schedule(self._units)
         self.findings = Findings(gpu.sms, reasons)
-        self._unasked_seconds = 0.0
-        # For a launch of full length. A unit's speed depends on the unit under test beside it.
+        self._unasked_seconds, self._length = 0.0, LAUNCH_SECONDS
+        # For a launch of LAUNCH_SECONDS. A unit's speed depends on the unit under test beside it.
         self._steps: dict[tuple[str | None, str], float] = {}
         self._queue: deque[tuple[Turn, Launch]] = deque()
         # FLOP/s in the launches that the heater, or the only unit, has to itself.
@@ -72,7 +76,7 @@ class UnitTest:
 
     def work(self, seconds: float) -> float:
         self._inject()
-        launches = max(1, math.ceil(seconds / LAUNCH_SECONDS - 1e-9))
+        began, launches = time.monotonic(), max(1, math.ceil(seconds / self._length - 1e-9))
         spent, length = 0.0, max(seconds / launches, SHORTEST_LAUNCH_SECONDS)
         while launches:
             if self._schedule.asks(self._seed) and self._unasked_seconds < QUESTIONS_SECONDS:
@@ -84,7 +88,11 @@ class UnitTest:
                 launches, self._unasked_seconds = launches - 1, self._unasked_seconds + length
             elif not self._schedule.asks(self._seed):
                 self._unasked_seconds = 0.0
-        return spent + self._drain()
+        spent += self._drain()
+        # In a short burst the card waits for its first launch and its last vote, on any host.
+        if seconds >= 4 * LONGEST_LAUNCH_SECONDS:
+            self._keep_fed(spent / (time.monotonic() - began))
+        return spent
 
     def prove(self) -> None:
         self._inject()
@@ -96,6 +104,13 @@ class UnitTest:
         dtype = dtype_of(self._rated) if self._rated else None
         median = rates[len(rates) // 2] if rates else None
         return UnitTotals(found.counts(), tuple(found.faults), found.unproven, dtype, median)
+
+    def _keep_fed(self, busy: float) -> None:
+        """A host that cannot keep up, as with one core for eight cards, makes longer launches."""
+        if busy < STARVED:
+            self._length = min(2 * self._length, LONGEST_LAUNCH_SECONDS)
+        elif busy > FED:
+            self._length = max(0.8 * self._length, LAUNCH_SECONDS)
 
     def _next_turn(self) -> Turn:
         self._seed += 1
@@ -118,7 +133,8 @@ class UnitTest:
             injection = Injection(EVERY_SM, self._fault.draw().randrange(THREADS), 0, SIGN)
         launch = Launch(turn.seed, 0, injection or Injection())
         # The first is longer, so that a replay gets as far as the launch that it repeats.
-        stretch = 2 if turn.seed == self._first_seed else seconds / LAUNCH_SECONDS
+        seconds = 2 * LONGEST_LAUNCH_SECONDS if turn.seed == self._first_seed else seconds
+        stretch = seconds / LAUNCH_SECONDS
         for group, task in enumerate(turn.tasks):
             steps = int(self._steps.get((turn.subject, task.routine), 1) * stretch)
             launch.groups[group] = task.as_group(steps | 1)  # Odd: see kernels/units.cu.
