@@ -338,6 +338,29 @@ def test_a_speed_is_measured_even_if_a_block_moves_in_every_launch():
     assert (undisturbed.per_sm_clock, measured.per_sm_clock) == (4, None)
 
 
+@pytest.mark.parametrize(("duty", "gaps"), [(1, range(1, 4)), (0.999, range(19, 22))])
+def test_a_full_load_leaves_the_card_without_work_only_for_the_memory_test(monkeypatch, duty, gaps):
+    now = [0.0]
+    passing = SimpleNamespace(monotonic=lambda: now[0], sleep=lambda s: now.append(now.pop() + s))
+    for module in (load_module, unit_test, simulated_gpu):
+        monkeypatch.setattr(module, "time", passing)
+    plan = WorkerPlan("load", simulated=SimulatedCard(sms=4), memory_time=0.005, torch="unused")
+    load, queued = Load(plan, passing.monotonic), []
+    while load.seconds < 2.5:
+        load.cycle(duty)
+    for _ in range(20):
+        load.cycle(duty)
+        queued.append(len(load._units._queue))
+    assert queued.count(0) in gaps
+
+    load.cycle(duty)
+    load.fault.arm("sm:1:fp32")
+    load.cycle(duty)
+    load.finish()
+    totals = load.totals("done").units
+    assert ([(f.unit, f.sm) for f in totals.faults], len(load._units._queue)) == ([("fp32", 1)], 0)
+
+
 def test_a_pulsed_load_works_only_while_the_pulse_is_on(monkeypatch):
     now, worked = [16_000.0], []
 
@@ -352,7 +375,7 @@ def test_a_pulsed_load_works_only_while_the_pulse_is_on(monkeypatch):
     monkeypatch.setattr(
         load_module, "time", SimpleNamespace(monotonic=lambda: now[0], sleep=pass_time)
     )
-    load._units.work = lambda seconds: (worked.append((now[0], seconds)), pass_time(seconds))[1]
+    load._units.work = lambda time, **_: (worked.append((now[0], time)), pass_time(time))[1]
     while load.seconds < 16:
         load.cycle(1)
     assert all(pulse.phase(began + seconds / 2)[0] for began, seconds in worked)

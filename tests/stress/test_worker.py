@@ -232,7 +232,7 @@ def test_the_unit_test_keeps_a_third_of_the_time_and_torch_gets_the_rest(duratio
     load = Load(replace(PLAN, builtin=True, duration=duration), lambda: now[0])
 
     def instead_of(test, name):
-        def work(seconds):
+        def work(seconds, **_):
             turns.append((load.seconds, name))
             now[0] += max(seconds, 0.01)
             return max(seconds, 0.01)

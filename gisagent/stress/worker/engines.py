@@ -25,8 +25,11 @@ class ComputeTest(Protocol):
     def step_seconds(self) -> float:
         """The least work that it can do."""
 
-    def work(self, seconds: float) -> float:
-        """Do checked work for about this long. Returns the time that the card took."""
+    def work(self, seconds: float, *, goes_on: bool = False) -> float:
+        """Do checked work for about this long. Returns the time that the card took.
+
+        If it `goes_on` at once, it may leave its last work queued, so that the card never idles.
+        """
 
     def prove(self) -> None:
         """Check the known answers again."""

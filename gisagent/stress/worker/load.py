@@ -15,7 +15,7 @@ from .protocol import Alive, Duty, Inject, LoadState, Totals, WorkerPlan
 from .sampling import MIB
 from .stopwatch import Stopwatch
 
-BURST_SECONDS = 0.2  # At full load the device waits for the host once in this time.
+BURST_SECONDS = 0.2  # At full load, orders are read and progress is sent once in this time.
 # The power sensor takes short samples. Pauses must be shorter still, or each sample sees either
 # full load or idle, and the mean varies by 10%.
 REST_SECONDS = 0.0005
@@ -30,6 +30,8 @@ ROUND_SECONDS, UNITS_SHARE = 12.0, 1 / 3
 LEAST_PRODUCT_SECONDS = 5.0
 # Allocating leaves the card idle, so it waits until the card has reached its power.
 MEMORY_DELAY_SECONDS = 2.0
+# At full load the memory test waits until it is owed this much: each turn leaves the card a gap.
+MEMORY_TURN_SECONDS = 0.01
 SHARED_MEMORY_SHARE = 0.25  # Where the card's memory is the host's, 90% would starve the host.
 
 
@@ -93,7 +95,8 @@ class Load:
         on, phase_left = pulse.phase(time.monotonic()) if self._plan.pulse else (True, math.inf)
         if on:
             burst = min(BURST_SECONDS, REST_SECONDS * duty / max(1 - duty, 1e-9))
-            spent = self._work(test, min(burst, turn_left, phase_left))
+            unbroken = duty >= 1 and burst < min(turn_left, phase_left)
+            spent = self._work(test, min(burst, turn_left, phase_left), unbroken)
             # The card's own clock also counts the time for which this process was suspended.
             self._rest(min(spent, self._clock() - began), duty, began)
         else:
@@ -124,14 +127,17 @@ class Load:
             return tests[0], min(length * UNITS_SHARE - into, to_spare)
         return tests[-1], min(length - into, run_left)
 
-    def _work(self, test: ComputeTest, seconds: float) -> float:
+    def _work(self, test: ComputeTest, seconds: float, unbroken: bool) -> float:
+        """`unbroken`: the same test has the next burst too, with no rest before it."""
         memory = self._start_memory_test() if self._memory else None
         share = self._plan.memory_time if memory else 0.0
-        began = self._clock()
-        spent = min(test.work(seconds * (1 - share)), self._clock() - began)
-        self._memory_debt += spent * share / (1 - share)
         passes_due = int(self._plan.memory_passes * self.seconds / self._duration)
-        while memory and (self._memory_debt > 0 or memory.passes < passes_due):
+        owed = self._memory_debt + seconds * share >= MEMORY_TURN_SECONDS
+        goes_on = unbroken and not (memory and (owed or memory.passes < passes_due))
+        began = self._clock()
+        spent = min(test.work(seconds * (1 - share), goes_on=goes_on), self._clock() - began)
+        self._memory_debt += spent * share / (1 - share)
+        while memory and not goes_on and (self._memory_debt > 0 or memory.passes < passes_due):
             step = memory.step()
             self._memory_debt -= step
             spent += step

@@ -74,7 +74,7 @@ class UnitTest:
             self._lap()
         self.rates.clear()
 
-    def work(self, seconds: float) -> float:
+    def work(self, seconds: float, *, goes_on: bool = False) -> float:
         self._inject()
         began, launches = time.monotonic(), max(1, math.ceil(seconds / self._length - 1e-9))
         spent, length = 0.0, max(seconds / launches, SHORTEST_LAUNCH_SECONDS)
@@ -88,7 +88,7 @@ class UnitTest:
                 launches, self._unasked_seconds = launches - 1, self._unasked_seconds + length
             elif not self._schedule.asks(self._seed):
                 self._unasked_seconds = 0.0
-        spent += self._drain()
+        spent += 0 if goes_on else self._drain()
         # In a short burst the card waits for its first launch and its last vote, on any host.
         if seconds >= 4 * LONGEST_LAUNCH_SECONDS:
             self._keep_fed(spent / (time.monotonic() - began))
@@ -184,6 +184,7 @@ class UnitTest:
     def _inject(self) -> None:
         if not self._fault.take("flip", "nan", "sm"):
             return
+        self._drain()
         draw, (kind, *place) = self._fault.draw(), str(self._fault.kind).split(":")
         unit = place[1] if place else draw.choice(self._units)
         sms = sorted(sm for sm in self.findings.visited.get(unit, ()) if sm is not None)

@@ -25,7 +25,7 @@ class ProductTest:
         self.step_seconds = device.timed(lambda: products.run(2)) / 2
         self._done_before = products.done
 
-    def work(self, seconds: float) -> float:
+    def work(self, seconds: float, *, goes_on: bool = False) -> float:
         count = max(1, round(seconds / self.step_seconds))
         spent = self._device.timed(lambda: self._products.run(count))
         # A burst in which the process was suspended must not look like a slow card.
