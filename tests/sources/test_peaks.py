@@ -41,14 +41,14 @@ def watching(**devices):
     return PeakWatch(SimpleNamespace(running=Device.running), devices, FIELDS)
 
 
-def test_a_steady_card_has_its_processes_listed_once_between_two_samples():
+def test_a_steady_card_has_its_processes_listed_only_for_the_samples():
     card = Device(memory_used_bytes=GIB, power_watts=300, utilization_ratio=1)
     watch = watching(card=card)
     for samples in (1, 2):
         for _ in range(21):
             watch.poll()
-        assert watch.take()["card"].processes.keys() == {7}
-        assert card.listings == samples
+        assert watch.take({"card": card.running()})["card"].processes.keys() == {7}
+        assert card.listings == 1 + samples
     assert card.asked.count("power_watts") == card.asked.count("memory_used_bytes") == 42
     # Every 150 ms, which is within the driver's shortest sample period.
     assert card.asked.count("utilization_ratio") == 14
@@ -61,7 +61,7 @@ def test_a_processs_spike_of_one_poll_is_kept_also_where_the_cards_memory_is_unk
     for size in (GIB, GIB, 5 * GIB, GIB, GIB):
         card.hold(size)
         watch.poll()
-    assert watch.take()["card"].processes[7].memory_bytes == 5 * GIB
+    assert watch.take({})["card"].processes[7].memory_bytes == 5 * GIB
 
 
 def test_a_spike_on_a_slice_is_kept_where_only_the_slices_give_their_memory():
@@ -70,7 +70,7 @@ def test_a_spike_on_a_slice_is_kept_where_only_the_slices_give_their_memory():
     for size in (GIB, GIB, 5 * GIB, GIB, GIB):
         part.hold(size)
         watch.poll()
-    peaks = watch.take()["part"]
+    peaks = watch.take({})["part"]
     assert peaks.processes[7].memory_bytes == 5 * GIB
     assert peaks.extremes == {"memory_used_bytes": (GIB, 5 * GIB)}
     assert (part.listings, set(part.asked)) == (3, {"memory_used_bytes"})
@@ -82,6 +82,6 @@ def test_an_impossible_value_is_no_extreme_and_each_sample_has_its_own():
     for watts in (300, 4_294_967, 100, 200):
         card.values["power_watts"] = watts
         watch.poll()
-    assert watch.take()["card"].extremes == {"power_watts": (100, 300)}
+    assert watch.take({})["card"].extremes == {"power_watts": (100, 300)}
     watch.poll()
-    assert watch.take()["card"].extremes == {"power_watts": (200, 200)}
+    assert watch.take({})["card"].extremes == {"power_watts": (200, 200)}

@@ -32,7 +32,7 @@ class CardSampler:
         found = {card_uuid: card.read(names)} | {uuid: part.read(own) for uuid, part in slices}
         listed = running_on(self._lists, self.readers)
         watch, use = self._detail or (None, None)
-        watched, readings = watch.take() if watch else {}, {}
+        watched, readings = watch.take(listed) if watch else {}, {}
         for uuid, (values, failed) in found.items():
             peaks, processes = watched.get(uuid) or Peaks(), None
             if (running := listed[uuid]) is not None:

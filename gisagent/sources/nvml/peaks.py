@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from gisagent.model.field import Field, Fields, NvmlCall, scaled
 from gisagent.model.snapshot import GpuProcess
 from gisagent.sources.nvml.polled import Poll
-from gisagent.sources.nvml.processes import ProcessLists, running_on
+from gisagent.sources.nvml.processes import Listed, ProcessLists, running_on
 from gisagent.sources.nvml.readings import Reader
 
 POLL_SECONDS = 0.05
@@ -55,6 +55,7 @@ class PeakWatch:
         self._lock = threading.Lock()
         self._peaks: defaultdict[str, Peaks] = defaultdict(Peaks)
         self._polls = 0
+        self._listed: Listed = {}
         self._stopped = False
 
     def start(self) -> None:
@@ -63,17 +64,18 @@ class PeakWatch:
     def stop(self) -> None:
         self._stopped = True
 
-    def take(self) -> dict[str, Peaks]:
-        """By UUID, since the last call."""
+    def take(self, listed: Listed) -> dict[str, Peaks]:
+        """By UUID, since the last call. ``listed``: the processes of this moment."""
         with self._lock:
             peaks, self._peaks, self._polls = self._peaks, defaultdict(Peaks), 0
+            self._listed = listed
         return dict(peaks)
 
     def poll(self) -> None:
-        """The first poll after `take` reads everything."""
+        """The first poll after `take` keeps everything, changed or not."""
         with self._lock:
-            polls, self._polls = self._polls, self._polls + 1
-        memory_known, memory_changed = False, not polls
+            polls, self._polls, listed = self._polls, self._polls + 1, self._listed
+        memory_known = memory_changed = False
         for watched in self._watched:
             if polls % watched.every:
                 continue
@@ -86,7 +88,9 @@ class PeakWatch:
             watched.last = number
         # A process cannot start, end or grow without a change in the memory that is in use.
         if memory_changed or not memory_known:
-            self._list_processes()
+            self._keep(running_on(self._lists, self._readers))
+        elif not polls:
+            self._keep(listed)
 
     def _run(self) -> None:
         while not self._stopped:
@@ -100,8 +104,7 @@ class PeakWatch:
                 low, high = extremes.get(watched.row.name, (value, value))
                 extremes[watched.row.name] = min(low, value), max(high, value)
 
-    def _list_processes(self) -> None:
-        listed = running_on(self._lists, self._readers)
+    def _keep(self, listed: Listed) -> None:
         with self._lock:
             for uuid, running in listed.items():
                 if running:

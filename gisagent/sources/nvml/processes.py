@@ -1,6 +1,7 @@
 """Lists the processes on a GPU. NVML's struct differs between drivers, so we unpack it here."""
 
 import ctypes
+import math
 import struct
 import time
 from collections.abc import Mapping
@@ -11,11 +12,15 @@ from gisagent.model.snapshot import GpuProcess
 from gisagent.sources.nvml.binding import NOT_FOUND, TOO_SMALL, read_string
 from gisagent.sources.nvml.readings import Reader
 
-# For so long, a lone process that was as busy as its card is taken to stay so.
-ALONE_SECONDS, SAME_USE = 10, 0.03
+# An H200 counts 9 to 11 MiB more than its only process holds. No CUDA context fits in this.
+_UNLISTED_BYTES = 32 * 2**20
+_OF_A_LONE_PROCESS = ("utilization_ratio", "memory_utilization_ratio", "memory_used_bytes")
 _MEMORY_UNKNOWN = 2**64 - 1
 # Every version of the record starts with the PID and the bytes in use.
 _RECORD_START = struct.Struct("I4xQ")
+
+# The processes by UUID, for a card and then its slices.
+Listed = dict[str, dict[int, GpuProcess] | None]
 
 
 class ProcessLists:
@@ -46,10 +51,7 @@ class ProcessLists:
         return processes if known else None
 
 
-def running_on(
-    lists: ProcessLists, readers: Mapping[str, Reader]
-) -> dict[str, dict[int, GpuProcess] | None]:
-    """By UUID, for a card and then its slices."""
+def running_on(lists: ProcessLists, readers: Mapping[str, Reader]) -> Listed:
     running = {uuid: lists.running(reader.handle) for uuid, reader in readers.items()}
     card, *slices = running
     # Under MIG, the card's own list needs privileges; its slices' lists do not.
@@ -77,31 +79,22 @@ class ProcessUse:
     """Each process's mean utilization since the last call.
 
     Asking for it costs 2 ms, and a process that has the card to itself can be given the card's.
-    A container may not be shown the other processes, so the driver must confirm that it is alone.
+    A container may not be shown the other processes, so it must also hold all the memory in use.
     """
 
     def __init__(self, nvml: Any, handle: Any) -> None:
         self._nvml, self._handle = nvml, handle
         self._since = time.time_ns() // 1_000 - 1_000_000
-        # The PID that was alone, and until when that is believed.
-        self._alone: tuple[int, float] | None = None
 
     def added_to(self, processes: list[GpuProcess], card: Mapping[str, float]) -> list[GpuProcess]:
         """``card``: the card's readings of this moment."""
-        since, self._since, now = self._since, time.time_ns() // 1_000, time.monotonic()
-        busy, memory = card.get("utilization_ratio"), card.get("memory_utilization_ratio")
-        alone, self._alone = self._alone, None
-        if len(processes) > 1 or busy is None or memory is None or max(busy, memory) > 1:
-            return self._from_the_driver(processes, since)
-        if alone and alone[0] == processes[0].pid and now < alone[1]:
-            self._alone = alone
-            (lone,) = processes
-            return [replace(lone, sm_utilization_ratio=busy, memory_utilization_ratio=memory)]
-        (process,) = self._from_the_driver(processes, since)
-        # An idle card shows nothing of who else is on it.
-        if process.sm_utilization_ratio and abs(process.sm_utilization_ratio - busy) <= SAME_USE:
-            self._alone = process.pid, now + ALONE_SECONDS
-        return [process]
+        since, self._since = self._since, time.time_ns() // 1_000
+        busy, memory, used = (card.get(name, math.nan) for name in _OF_A_LONE_PROCESS)
+        first, *others = processes
+        alone = not others and abs(used - (first.memory_bytes or math.nan)) <= _UNLISTED_BYTES
+        if alone and busy <= 1 and memory <= 1:
+            return [replace(first, sm_utilization_ratio=busy, memory_utilization_ratio=memory)]
+        return self._from_the_driver(processes, since)
 
     def _from_the_driver(self, processes: list[GpuProcess], since: int) -> list[GpuProcess]:
         try:
