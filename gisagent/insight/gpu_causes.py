@@ -34,27 +34,25 @@ class Cause:
 
 
 def _copies_much(seen: Evidence) -> bool:
-    # PCIe traffic is the whole card's, also on a slice.
+    # PCIe traffic is the whole card's, also on a slice. A copy counts as utilization.
     return not seen.gpu.shared and seen.pcie_bytes_per_second >= COPIES_BYTES_PER_SECOND
-
-
-def _mostly_copies(seen: Evidence) -> bool:
-    # A copy counts as utilization, and as no activity of the SMs.
-    usual = seen.usual
-    return _copies_much(seen) and usual["sm_activity_ratio"] <= 0.5 * usual["utilization_ratio"]
 
 
 def _copies(seen: Evidence) -> bool:
     usual = seen.usual
+    if not _copies_much(seen):
+        return False
     if "sm_activity_ratio" not in usual:
-        full = usual["utilization_ratio"] >= FULL
-        return _copies_much(seen) and full and usual["memory_utilization_ratio"] < 0.1
-    return _mostly_copies(seen) and usual["utilization_ratio"] >= 0.6
+        return usual["utilization_ratio"] >= FULL and usual["memory_utilization_ratio"] < 0.1
+    return usual["utilization_ratio"] >= 0.6 and (
+        usual["sm_activity_ratio"] <= 0.5 * usual["utilization_ratio"]
+    )
 
 
 def _staged_copies(seen: Evidence) -> bool:
     copying = seen.usual["utilization_ratio"] - seen.busy
-    return _host_bound(seen) and _mostly_copies(seen) and copying >= _STAGED_COPIES_SHARE
+    mostly = copying >= _STAGED_COPIES_SHARE and copying >= 2 * seen.busy
+    return mostly and _copies_much(seen) and _host_bound(seen)
 
 
 def _writes(seen: Evidence) -> bool:
@@ -137,8 +135,8 @@ GPU_CAUSES = (
           "Full work was broken by recurring stalls, as for checkpoints.",
           "Save, evaluate and log less often, or in the background "
           "(torch.distributed.checkpoint.async_save). job.phase() shows which step it is."),
-    Cause("copies", "PCIe carries 2 GB/s or more for a fifth of the time, the SMs do little, and "
-          "the GPU's process is busy in the gaps", _staged_copies,
+    Cause("copies", "PCIe carries 2 GB/s or more, copies take a fifth of the time and twice as "
+          "much as kernels, and the GPU's process is busy in the gaps", _staged_copies,
           "Copies filled the time, and the CPU's part of them most of it, as with pageable memory.",
           "Keep data on the GPU, or in pinned memory: tensor.pin_memory(), or pin_memory=True in "
           "the DataLoader. Then copy with non_blocking=True."),

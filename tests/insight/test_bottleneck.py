@@ -132,6 +132,8 @@ def test_gaps_that_utilization_shows_as_on_and_off_are_no_stalls(duty, step):
         (gpu(0.3, 0.001, graphics=0.002, pcie=8e9), cpu(1, [1, 1]), "input"),
         (gpu(0.3, 0.001, graphics=0.002, pcie=8e9), cpu(0.05), "waiting"),
         (gpu(0.2, 0.09, graphics=0.1, tensor=0.05, pcie=3e9), cpu(), "input"),
+        (gpu(0.4, 0.165, graphics=0.18, tensor=0.1, pcie=11e9), cpu(), "input"),
+        (gpu(0.55, 0.03, graphics=0.34, fp32=0.002, pcie=11e9), cpu(), "launch"),
         (gpu(0.3, 0.01, graphics=0.25, fp32=0.001, pcie=3e9), cpu(), "launch"),
     ],
 )

@@ -4,6 +4,7 @@ import math
 import random
 import re
 import struct
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
@@ -218,7 +219,7 @@ def test_a_flood_of_wrong_results_is_counted_and_leaves_room_for_a_second_sm():
     )
 
 
-@pytest.mark.parametrize(("asked", "launches", "each"), [(0, 1, 1), (0.002, 1, 2), (0.02, 10, 2)])
+@pytest.mark.parametrize(("asked", "launches", "each"), [(0, 1, 1), (0.02, 5, 4), (0.08, 40, 2)])
 def test_work_comes_in_launches_that_a_display_can_bear(asked, launches, each):
     gpu, lengths = SimulatedGpu(SimulatedCard(sms=4)), []
     test, collect = UnitTest(gpu, ["fp32"], 0, Fault(None, 0)), gpu.collect
@@ -338,14 +339,20 @@ def test_a_speed_is_measured_even_if_a_block_moves_in_every_launch():
     assert (undisturbed.per_sm_clock, measured.per_sm_clock) == (4, None)
 
 
-@pytest.mark.parametrize(("duty", "gaps"), [(1, range(1, 4)), (0.999, range(19, 22))])
-def test_a_full_load_leaves_the_card_without_work_only_for_the_memory_test(monkeypatch, duty, gaps):
-    now = [0.0]
-    passing = SimpleNamespace(monotonic=lambda: now[0], sleep=lambda s: now.append(now.pop() + s))
+@pytest.mark.parametrize(
+    ("duty", "pulsed", "gaps"), [(1, False, [1, 2, 3]), (0.999, False, [20]), (1, True, [20])]
+)
+def test_only_a_steady_full_load_keeps_launches_queued_between_its_bursts(
+    monkeypatch, duty, pulsed, gaps
+):
+    now = [8.0]  # The slow pulses come next.
+    passing = SimpleNamespace(
+        monotonic=lambda: now[0], sleep=lambda seconds: now.append(now.pop() + max(seconds, 1e-6))
+    )
     for module in (load_module, unit_test, simulated_gpu):
         monkeypatch.setattr(module, "time", passing)
     plan = WorkerPlan("load", simulated=SimulatedCard(sms=4), memory_time=0.005, torch="unused")
-    load, queued = Load(plan, passing.monotonic), []
+    load, queued = Load(replace(plan, pulse=pulsed), passing.monotonic), []
     while load.seconds < 2.5:
         load.cycle(duty)
     for _ in range(20):

@@ -95,7 +95,7 @@ class Load:
         on, phase_left = pulse.phase(time.monotonic()) if self._plan.pulse else (True, math.inf)
         if on:
             burst = min(BURST_SECONDS, REST_SECONDS * duty / max(1 - duty, 1e-9))
-            unbroken = duty >= 1 and burst < min(turn_left, phase_left)
+            unbroken = duty >= 1 and burst < turn_left and not self._plan.pulse
             spent = self._work(test, min(burst, turn_left, phase_left), unbroken)
             # The card's own clock also counts the time for which this process was suspended.
             self._rest(min(spent, self._clock() - began), duty, began)

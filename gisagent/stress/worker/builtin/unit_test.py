@@ -24,6 +24,9 @@ LAUNCH_SECONDS = 0.002
 SHORTEST_LAUNCH_SECONDS, LONGEST_LAUNCH_SECONDS = 0.001, 0.016
 # Of a burst's time, the card's: under the first it waited for the host, and over the second not.
 STARVED, FED = 0.85, 0.93
+# A shorter burst cannot show that: on any host the card waits for its first launch and its last
+# vote. Such a load is not meant to hold the limit, so it spares the host with longer launches.
+SHORT_BURST_SECONDS = 4 * LONGEST_LAUNCH_SECONDS
 # Known answers leave the card almost idle, so it works this long between them.
 QUESTIONS_SECONDS = 0.1
 # A launch starts with one step, and grows by at most this factor until it is long enough.
@@ -76,7 +79,9 @@ class UnitTest:
 
     def work(self, seconds: float, *, goes_on: bool = False) -> float:
         self._inject()
-        began, launches = time.monotonic(), max(1, math.ceil(seconds / self._length - 1e-9))
+        began, short = time.monotonic(), seconds < SHORT_BURST_SECONDS
+        longest = max(self._length, 2 * LAUNCH_SECONDS) if short else self._length
+        launches = max(1, math.ceil(seconds / longest - 1e-9))
         spent, length = 0.0, max(seconds / launches, SHORTEST_LAUNCH_SECONDS)
         while launches:
             if self._schedule.asks(self._seed) and self._unasked_seconds < QUESTIONS_SECONDS:
@@ -89,8 +94,7 @@ class UnitTest:
             elif not self._schedule.asks(self._seed):
                 self._unasked_seconds = 0.0
         spent += 0 if goes_on else self._drain()
-        # In a short burst the card waits for its first launch and its last vote, on any host.
-        if seconds >= 4 * LONGEST_LAUNCH_SECONDS:
+        if not short:
             self._keep_fed(spent / (time.monotonic() - began))
         return spent
 
