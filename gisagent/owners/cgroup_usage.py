@@ -50,6 +50,7 @@ class CgroupFiles:
                 int(pid)
                 for folder in self._below(top)
                 for pid in self._text(folder, "cgroup.procs").split()
+                if pid.isdecimal()
             }:
                 return found
         return None
@@ -76,7 +77,7 @@ class CgroupFiles:
                 self._text(folder, f"cpu.cfs_{name}_us") for name in ("quota", "period")
             ]
             quota, period = _number(words[0]), _number(words[-1])
-            if quota and period:
+            if quota and period and len(words) == 2:
                 quotas.append((quota / period, folder))
         sizes = (
             _number(self._text(folder, "memory.max") or self._text(folder, "memory.limit_in_bytes"))

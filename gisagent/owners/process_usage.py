@@ -149,10 +149,11 @@ class JobProcesses:
     def _read_the_rest(self, pid: int, counts: _Counts) -> None:
         scheduled = read_file(self._machine, f"/proc/{pid}/schedstat").split()
         # A kernel that keeps no such statistics gives three zeros.
-        if scheduled[2:] and scheduled[2] != "0":
+        if scheduled[2:] and scheduled[2] != "0" and scheduled[1].isdecimal():
             counts.wait_seconds = int(scheduled[1]) / 1e9
         # rchar and wchar: unlike the counts of the block layer, they hold for any file system.
-        if (io := read_file(self._machine, f"/proc/{pid}/io").split(maxsplit=4))[3:]:
+        io = read_file(self._machine, f"/proc/{pid}/io").split(maxsplit=4)
+        if io[3:] and io[1].isdecimal() and io[3].isdecimal():
             counts.io = int(io[1]), int(io[3])
 
     def _uses_cuda(self, pid: int) -> bool:

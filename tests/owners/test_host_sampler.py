@@ -181,3 +181,26 @@ def test_a_jobs_cgroup_gives_its_processes_use_and_limits(node, kind, files, job
     assert sample.from_cgroup and set(sample.processes) == {PID, PID + 1}
     assert (sample.cpu_seconds, sample.cores, sample.throttled_ratio) == (2, 2.5, 0.4)
     assert (sample.memory_bytes, sample.memory_limit_bytes) == (4 * GIB, 5 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        (f"/proc/{PID}/io", "rchar: 1\nwchar: x\n"),
+        (f"/proc/{PID}/schedstat", "1 x 1\n"),
+        ("/sys/fs/cgroup{job}/cgroup.procs", f"x\n{PID}\n"),
+        ("/sys/fs/cgroup{job}/cpu.max", "250000"),
+    ],
+)
+def test_a_garbled_file_costs_only_its_own_reading(node, path, text):
+    job = "/system.slice/slurmstepd.scope/job_42"
+    node.simulation.set_load(node.cards[0].uuid, PID, cgroup=f"0::{job}")
+    node.simulation.put_file(f"/sys/fs/cgroup{job}/memory.stat", f"anon {GIB}\n")
+    node.simulation.put_file(path.format(job=job), text)
+    machine = SimulatedMachine(node.simulation)
+    machine.cpu_affinity = lambda _: {0, 1, 2, 3}
+    sampler, scopes = HostSampler(machine), {0: Scope({PID}, "slurm")}
+    sampler.sample(scopes, at_once=True)
+    sample = sampler.sample(scopes, at_once=True)[0]
+    assert (sample.memory_bytes, sample.cores, sample.read_bytes) == (GIB, 4, None)
+    assert sample.processes[PID].cpu_wait_seconds is None
