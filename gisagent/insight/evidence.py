@@ -148,7 +148,8 @@ class Evidence:
         }
         used = [f"{name} {percent(share)}" for name, share in shares.items() if share >= 0]
         used += [f"PCIe {scaled(self.pcie_bytes_per_second, 'B/s')}"] if copying else []
-        said = f"At work, {self.label} was busy for {percent(busy)} of the time."
+        part = "an unknown part" if math.isnan(busy) else percent(busy)
+        said = f"At work, {self.label} was busy for {part} of the time."
         return f"{said} In use: {', '.join(used)}." if used else said
 
 

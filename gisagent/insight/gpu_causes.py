@@ -187,6 +187,8 @@ def cause_of(seen: Evidence) -> Bottleneck:
 def _why_unknown(seen: Evidence) -> tuple[str, str]:
     no_activity = "This card does not report what its SMs do, so the bottleneck is unknown."
     more = f"{_PROFILE} Before Hopper, --dcgm-profiling gives a data-centre card's activity."
+    if math.isnan(seen.busy):
+        return "The record lacks the GPU's busy time.", "Copy it again, or record the job again."
     if seen.busy >= FULL:
         if math.isnan(seen.kernel_size):
             return f"The GPU was kept busy: it did not wait for the host. {no_activity}", more

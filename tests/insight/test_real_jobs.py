@@ -82,3 +82,11 @@ def test_a_dip_where_only_the_recording_begins_or_ends_is_part_of_the_work():
 def test_the_flops_at_the_power_limit_are_those_that_the_job_counted():
     report = run(*readings([0, 0.4, *[1] * 7, 0.58], tensor=0.727, clock=1.63e9))
     assert report.total.estimated_flops_per_second == pytest.approx(580e12, rel=0.03)
+
+
+def test_a_record_without_the_busy_time_is_not_said_to_have_gaps():
+    (record,) = read_records([DATA / "recordings/h200-jobs/mlp_bf16.json"], pytest.fail)
+    del record.gpus[0].work.working["busy_ratio"]
+    found = explain(record).bottleneck
+    assert (found.code, found.message) == ("unknown", "The record lacks the GPU's busy time.")
+    assert found.evidence[0].startswith("At work, GPU 0 was busy for an unknown part of the time.")
