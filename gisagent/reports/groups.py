@@ -15,7 +15,7 @@ from gisagent.records.merge import MergedJob, name_of_runs
 from gisagent.records.ownership import own_gpus
 from gisagent.records.usage import usage_of
 from gisagent.util.errors import UsageError
-from gisagent.util.text import quoted, suggestion
+from gisagent.util.text import quoted, storable, suggestion
 from gisagent.util.words import natural, signal_name
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ class _Member:
 
 
 def parse_grouping(text: str) -> str:
-    typed = text.strip()
+    typed = storable(text.strip())
     name = typed.lower()
     for start in ("label", "labels"):
         if name.startswith((f"{start}:", f"{start}=")) and (key := typed[len(start) + 1 :].strip()):

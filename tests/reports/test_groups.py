@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
+from gisagent.jobs.labels import parse_labels
 from gisagent.model.snapshot import GpuProcess
 from gisagent.records.merge import merge
 from gisagent.records.store import write_record
-from gisagent.reports.groups import GROUPINGS, group_table
+from gisagent.reports.groups import GROUPINGS, group_table, parse_grouping
 from gisagent.reports.render import render_groups, render_jobs
 from gisagent.reports.rows import MAX_LABEL_COLUMNS
 from gisagent.reports.spreadsheet import series_as_csv
@@ -299,3 +300,9 @@ def test_records_of_format_1_make_a_table():
     groups = json.loads(gisagent("report", *paths, "--by", "run", "--json").stdout)["groups"]
     saved = [json.loads(path.read_text())["total"]["gpu_seconds"] for path in paths]
     assert sorted(group["gpu_seconds"] for group in groups) == sorted(saved)
+
+
+def test_a_label_that_is_not_utf8_is_found_as_it_was_typed():
+    jobs = merge([record(range(2), labels=parse_labels(["gr\udcf6sse=7"]))])
+    table = group_table(jobs, parse_grouping("label:gr\udcf6sse"))
+    assert json.loads(render_groups(jobs, table, "json", 10))["groups"][0]["key"] == "7"
