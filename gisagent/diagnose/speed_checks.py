@@ -105,7 +105,7 @@ def history(card: Facts) -> CheckResult:
     ratios = {
         key: rate / first.figures[key[0]]
         for key, rate in speeds.items()
-        if first and first.figures.get(key[0])
+        if first and first.figures.get(key[0], 0) > 0
     }
     if not first or not ratios:
         raise Skip("it has no earlier pass at this level and power limit")

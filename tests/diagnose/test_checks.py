@@ -215,6 +215,7 @@ def test_copies_that_were_interrupted_are_no_pass():
         ({"memory_bytes_per_second": 4.3e12}, "pass"),
         ({"builtin_fp32_flops_per_second": 43e12, "memory_bytes_per_second": 4.2e12}, "warning"),
         ({"builtin_fp32_flops_per_second": 43e12, "power_limit_watts": 750}, "skipped"),
+        ({"builtin_fp32_flops_per_second": -1}, "skipped"),
     ],
 )
 def test_a_card_is_compared_with_its_own_past(then, result):
