@@ -125,9 +125,15 @@ class Published:
         if os.path.exists(path):
             try:
                 saved = json.loads(read_bytes(path, "file", MAX_FILE_BYTES))
+                if not isinstance(saved, dict):
+                    raise ValueError("it is not a JSON object")
                 self._tables |= {op: checked(op, saved.get(op, {})) for op in _KEPT}
-            except (ValueError, AttributeError, TypeError, RecursionError):
-                log("warning", f"{printable(str(path))} is unreadable: its verdicts are left out.")
+            except (ValueError, TypeError, RecursionError) as error:
+                log(
+                    "warning",
+                    f"{printable(str(path))} is unreadable, so its verdicts are left out: "
+                    f"{printable(str(error)).rstrip('.')}. Look for them in `gisagent history`.",
+                )
 
     def accept(self, op: str, gpus: object, known: Container[str]) -> None:
         entries = checked(op, gpus)
