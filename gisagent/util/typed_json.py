@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 # No figure comes near it, and sums and products of such numbers stay finite.
 MAX_NUMBER = 1e30
+# A number nearer to 0 is read as 0, so that quotients stay finite too.
+MIN_NUMBER = 1e-99
 MAX_SERIES_POINTS = 4_096
 
 T = TypeVar("T")
@@ -77,14 +79,14 @@ def decode(kind: type[T], data: object) -> T:
 def decode_quickly(kind: type[T], text: str) -> T | None:
     """Decode JSON text several times faster than ``json.loads`` and `decode`.
 
-    Returns None for what needs those two: an error, a large number, or a lone surrogate.
+    Returns None for what needs those two: an error, an extreme number, or a lone surrogate.
     """
     import msgspec
 
     data = text.encode()
     # msgspec checks no number's range, so look for one that is long or has an exponent.
     zeros = data.translate(_DIGITS_AS_ZEROS)
-    if b"0" * 30 in zeros or re.search(rb"e00*,", zeros):
+    if b"0" * 30 in zeros or re.search(rb"e(?:-00)?00*,", zeros):
         return None
     try:
         return msgspec.json.decode(data, type=kind, dec_hook=_points)
@@ -101,7 +103,7 @@ def _bounded(data: Any) -> Any:
     if type(data) in (int, float):
         if not -MAX_NUMBER < data < MAX_NUMBER:
             return NumberOutOfRange()
-        return int(data) if data == int(data) else data
+        return int(data) if data == int(data) or abs(data) < MIN_NUMBER else data
     return data
 
 

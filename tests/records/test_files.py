@@ -189,3 +189,13 @@ def test_a_damaged_record_is_skipped_or_shown_and_never_a_crash(tmp_path, data):
     if all(each.simulated for each in records):
         for format in FORMATS:
             assert render(job_reports(records), format).encode()
+
+
+@pytest.mark.parametrize("separators", [(",", ":"), None])
+def test_a_time_next_to_zero_makes_no_infinite_figure(tmp_path, separators):
+    stored = json.loads((DATA / "recordings/h200-jobs/mlp_bf16.json").read_text())
+    stored["gpus"][0]["seconds"] = stored["host_usage"]["seconds"] = 5e-324
+    (tmp_path / "gisagent-a.json").write_text(json.dumps(stored, separators=separators))
+    done = gisagent("report", tmp_path)
+    assert (done.returncode, " inf " in done.stdout) == (0, False), done.stderr
+    assert "of CPU time" in done.stdout
