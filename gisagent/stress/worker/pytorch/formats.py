@@ -20,21 +20,21 @@ class Format(NamedTuple):
     layout: str  # which operands are transposed, as in BLAS: the fastest for this format
     exact_bits: int  # integers of this width give known answers with no rounding at all
     tolerance: float  # checksum error allowed, in standard deviations of a checksum
+    paced: tuple[int, int] = (8192, 4096)  # the depth and the columns in a paced load
 
 
 FORMATS = {
     row.name: row
     for row in (
-        Format("fp64", "float64", "float64", (0, 0), 16384, "NN", 23, 1e-11),
-        Format("fp32", "float32", "float32", (0, 0), 32768, "TN", 8, 1e-3),
+        Format("fp64", "float64", "float64", (0, 0), 16384, "NN", 23, 1e-11, (2048, 1024)),
+        Format("fp32", "float32", "float32", (0, 0), 32768, "TN", 8, 1e-3, (1024, 1024)),
         Format("tf32", "float32", "float32", (8, 0), 65536, "NT", 8, 0.02),
         Format("fp16", "float16", "float16", (5, 3), 65536, "TN", 3, 0.05),
         Format("bf16", "bfloat16", "bfloat16", (8, 0), 65536, "NN", 2, 0.1),
         Format("fp8", "float8_e4m3fn", "bfloat16", (8, 9), 65536, "NT", 2, 0.1),
     )
 }
-# The depth and the columns of a paced load's products, for the slow formats.
-_PACED = {"fp64": (2048, 1024), "fp32": (1024, 1024)}
+
 
 # torch has the type from 2.1, but until 2.5 its product takes other arguments.
 FP8_TORCH = (2, 5)
@@ -99,7 +99,7 @@ def choose_shape(row: Format, device: Device, size: int | None, paced: bool = Fa
     # cuBLAS's fastest tf32 kernel is the exception: it is chosen for a square result.
     shape = Shape(4096 if row.name == "tf32" else 64 * device.processors, row.depth, 4096)
     if paced:  # Products of about a millisecond allow many pauses within one reading.
-        shape = Shape(shape.rows, *_PACED.get(row.name, (8192, 4096)))
+        shape = Shape(shape.rows, *row.paced)
     budget = device.free_bytes() // device.sharers // 12
     while operand_bytes(row, shape) > budget and shape.columns > 256:
         if shape.depth > shape.columns:
