@@ -86,7 +86,8 @@ def decode_quickly(kind: type[T], text: str) -> T | None:
     data = text.encode()
     # msgspec checks no number's range, so look for one that is long or has an exponent.
     zeros = data.translate(_DIGITS_AS_ZEROS)
-    if b"0" * 30 in zeros or re.search(rb"e(?:-00)?00*,", zeros):
+    # Two searches that each begin with fixed bytes are faster than one for both.
+    if b"0" * 30 in zeros or re.search(rb"e00*,", zeros) or re.search(rb"e-0000*,", zeros):
         return None
     try:
         return msgspec.json.decode(data, type=kind, dec_hook=_points)
