@@ -47,8 +47,10 @@ def test_the_driver_is_asked_at_once_when_a_second_process_comes(use):
     assert use({7: 50, 8: 50}, 1) == ([0.5, 0.5], True)
 
 
-def test_a_process_is_not_given_the_use_of_one_that_a_container_hides(use):
-    assert use({7: 30}, 1, used=GIB + 100 * MIB) == ([0.3], True)
+@pytest.mark.parametrize(("own", "busy"), [(30, 1), (0, 0)], ids=["busy", "idle at first"])
+def test_a_process_is_not_given_the_use_of_one_that_a_container_hides(use, own, busy):
+    use({7: own}, busy, used=GIB + 100 * MIB)
+    assert use({7: own}, 1, used=GIB + 100 * MIB) == ([own / 100], True)
 
 
 @pytest.mark.parametrize(

@@ -219,7 +219,9 @@ def test_a_flood_of_wrong_results_is_counted_and_leaves_room_for_a_second_sm():
     )
 
 
-@pytest.mark.parametrize(("asked", "launches", "each"), [(0, 1, 1), (0.02, 5, 4), (0.08, 40, 2)])
+@pytest.mark.parametrize(
+    ("asked", "launches", "each"), [(0, 1, 1), (0.004, 1, 4), (0.02, 5, 4), (0.08, 40, 2)]
+)
 def test_work_comes_in_launches_that_a_display_can_bear(asked, launches, each):
     gpu, lengths = SimulatedGpu(SimulatedCard(sms=4)), []
     test, collect = UnitTest(gpu, ["fp32"], 0, Fault(None, 0)), gpu.collect
