@@ -18,7 +18,7 @@ from .schedule import Schedule, Turn
 from .units import BOTH_PIPES, NUMBERS, UNITS, why_not
 from .vote import Vote, count_votes
 
-# Units draw unlike power. With longer turns the card's regulator keeps the mean below its limit.
+# Units draw unlike power. The longer their turns, the further the mean falls below the limit.
 LAUNCH_SECONDS = 0.002
 # The host needs almost a millisecond for each launch. The longest still lets a desktop move.
 SHORTEST_LAUNCH_SECONDS, LONGEST_LAUNCH_SECONDS = 0.001, 0.016
