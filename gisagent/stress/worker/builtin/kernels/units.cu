@@ -8,7 +8,7 @@
 #include <instructions.cuh>
 
 enum { THREADS = 512, GROUP_THREADS = 128, GROUPS = THREADS / GROUP_THREADS, L2_ROWS = 8 };
-enum { COMMON_WORDS = 56 };
+enum { COMMON_WORDS = 56, KEPT_WORDS = 50 };
 const u32 EVERY_SM = ~0u;
 
 // In the order of ../units.py.
@@ -236,22 +236,23 @@ struct Heater {
 };
 #endif
 
+// The operands that a thread keeps for a whole launch. They are drawn in one place for all units,
+// because drawing them in each was a third of the code that the driver must compile.
+struct Kept {
+    u32 b[KEPT_WORDS], c[8];
+};
+
 template <Unit NAME, class U>
 __device__ void run(const Launch &launch, const Group &group, Injection injection, Scratch scratch,
-                    GroupReport &report, Checksums &checksums) {
+                    Random random, const Kept &kept, GroupReport &report, Checksums &checksums) {
     static_assert(U::WIDTH % 2 == 1, "an even number of equal errors would cancel");
-    Random random(launch.seed, threadIdx.x);
+    static_assert(U::WIDTH * U::B <= (NAME <= FP32 ? COMMON_WORDS : KEPT_WORDS), "too few operands");
     u32 a[U::A], b[U::WIDTH][U::B], c[U::C], d[U::D], bits[U::D] = {}, chain = 0;
+    const u32 *right = NAME <= FP32 ? launch.common[NAME] : kept.b;
 #pragma unroll
-    for (int j = 0; j < U::WIDTH; j++) {
-        if constexpr (NAME <= FP32) {
-            static_assert(U::WIDTH * U::B <= COMMON_WORDS, "the host sends too few operands");
-            for (int i = 0; i < U::B; i++) b[j][i] = launch.common[NAME][j * U::B + i];
-        } else {
-            random.draw(group.b, b[j]);
-        }
-    }
-    random.draw(group.c, c);
+    for (int i = 0; i < U::WIDTH * U::B; i++) b[i / U::B][i % U::B] = right[i];
+#pragma unroll
+    for (int i = 0; i < U::C; i++) c[i] = kept.c[i];
     u32 &signed_word = c[U::C > 1];  // A double has its sign in the second word.
     signed_word = (signed_word | injection.set) ^ injection.flip;
 
@@ -294,11 +295,16 @@ __device__ void test(const Launch &launch, Record *records, uint4 *l2_scratch) {
     Injection injection = launch.injection;
     if (injection.thread != thread || (injection.sm != report.first_sm && injection.sm != EVERY_SM))
         injection = {};
+    Random random(launch.seed, thread);
+    Kept kept;
+    random.draw(group.b, kept.b);
+    random.draw(group.c, kept.c);
 
-#define UNIT(name, ...)                                                                   \
-    case name:                                                                            \
-        if constexpr ((name == FP16_IN_BOTH_PIPES) == ONLY_FP16)                          \
-            run<name, __VA_ARGS__>(launch, group, injection, scratch, report, checksums); \
+#define UNIT(name, ...)                                                                        \
+    case name:                                                                                 \
+        if constexpr ((name == FP16_IN_BOTH_PIPES) == ONLY_FP16)                               \
+            run<name, __VA_ARGS__>(launch, group, injection, scratch, random, kept, report,    \
+                                   checksums);                                                 \
         break;
     switch (group.unit) {
         // A wide step spends little of its time on drawing operands.
