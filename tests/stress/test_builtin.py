@@ -1,5 +1,6 @@
 """The builtin engine's host side: its modules, its arithmetic, its schedule and its vote."""
 
+import itertools
 import math
 import random
 import re
@@ -278,6 +279,15 @@ def test_a_seed_replays_each_kind_of_launch_at_least_as_far_as_it_ran():
         again = launches(units, first.seed, 0)[0][1]
         assert again.seed == first.seed
         assert all(b.steps >= a.steps for a, b in zip(first.groups, again.groups, strict=True))
+
+
+def test_each_unit_meets_every_range_in_every_group_of_warps_beside_the_heater():
+    schedule = Schedule(list(UNITS))
+    turns = [turn for turn in map(schedule.turn, range(60 * schedule.lap)) if turn.subject]
+    seen = {(t.routine, t.values, n) for turn in turns for n, t in enumerate(turn.tasks)}
+    assert seen >= set(itertools.product(UNITS, RANGES, range(layout.GROUPS)))
+    heated = [{t.routine for t in turn.tasks} for turn in turns[: len(UNITS)]]
+    assert {len(routines) for routines in heated if "heater" in routines} == {3}
 
 
 def test_known_answers_meet_every_range_whichever_laps_ask_for_them():

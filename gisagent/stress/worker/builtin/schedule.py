@@ -13,7 +13,6 @@ from .units import BOTH_PIPES, HEATER, NUMBERS, ROUTINES, UNITS, operand_masks
 SEEDS = 1 << 32
 # In one of so many laps, fp16 runs alone. No factor in common with the groups or the ranges.
 BOTH_PIPES_LAPS = 3
-HEATING_GROUPS = 2
 
 
 class Task(NamedTuple):
@@ -53,7 +52,8 @@ class Schedule:
     """A lap gives each unit one launch, and then asks each for a known answer.
 
     Few units reach the power limit alone. So half of the warps run the `heater`, the unit that
-    draws the most, while the other half run the unit under test.
+    draws the most. A quarter run the unit whose turn it is, and a quarter the one from half a lap
+    away: beside the heater, a unit gets through nearly as much with one group of warps as with two.
     """
 
     def __init__(self, units: Sequence[str]) -> None:
@@ -85,19 +85,17 @@ class Schedule:
         unit = units[position]
         if unit == "fp16" and lap % BOTH_PIPES_LAPS == 0:
             return Turn(seed, unit, [Task(BOTH_PIPES, values)] * GROUPS)
+        partner = units[(position + len(units) // 2) % len(units)]
         # Small operands switch few bits, and draw less power.
         if self.heater == unit:
-            other = Task(unit, "normal")
+            partner, heat = unit, Task(unit, "normal")
         elif self.heater:
-            other = Task(HEATER if self.heater == ROUTINES[HEATER] else self.heater, "normal")
+            heat = Task(HEATER if self.heater == ROUTINES[HEATER] else self.heater, "normal")
         else:
-            other = Task(unit, values)
+            partner, heat = unit, Task(unit, values)
+        tasks = [heat, heat, Task(unit, values), Task(partner, values)]
         # The groups take turns, since each thread has its own part of shared memory.
-        tasks = [
-            other if (n - lap) % GROUPS < HEATING_GROUPS else Task(unit, values)
-            for n in range(GROUPS)
-        ]
-        return Turn(seed, unit, tasks)
+        return Turn(seed, unit, [tasks[(n - lap) % GROUPS] for n in range(GROUPS)])
 
 
 def _halves(bits: int) -> tuple[int, int]:
