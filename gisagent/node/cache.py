@@ -27,6 +27,7 @@ _START = f'{{"{_MARK}"'.encode()
 
 def cache_key(machine: Machine, host: str, nvml: Survey, minors: Survey) -> str:
     prefixes = ("CUDA_", "NVIDIA_", "LD_LIBRARY_PATH", "LD_PRELOAD", "PATH")
+    variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
     facts = [
         __version__,
         host,
@@ -35,7 +36,8 @@ def cache_key(machine: Machine, host: str, nvml: Survey, minors: Survey) -> str:
         # Without a boot ID we cannot detect a reboot, so the key must never match.
         machine.boot_id() or os.urandom(8),
         _cgroup(machine),
-        sorted(item for item in os.environ.items() if item[0].startswith(prefixes)),
+        # Where CUDA keeps compiled code changes no number, and each job may have its own folder.
+        sorted(item for item in variables.items() if not item[0].startswith("CUDA_CACHE_")),
         [os.path.exists(os.path.join(folder, "nvidia-smi")) for folder in os.get_exec_path()],
         _mps_daemon(),
         nvml,

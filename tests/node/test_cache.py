@@ -80,6 +80,12 @@ def test_the_cache_is_never_stale(simulate, look, monkeypatch, tmp_path, change)
     assert look()[1]
 
 
+def test_another_folder_for_compiled_code_keeps_the_cache(node, look, monkeypatch, tmp_path):
+    look()
+    monkeypatch.setenv("CUDA_CACHE_PATH", str(tmp_path))
+    assert not look()[1]
+
+
 @pytest.mark.parametrize(
     "spoil",
     [
