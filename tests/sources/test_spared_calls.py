@@ -6,7 +6,8 @@ import pynvml
 import pytest
 
 from gisagent.model.snapshot import GpuProcess
-from gisagent.sources.nvml import nvlink
+from gisagent.sources.fields import FIELDS
+from gisagent.sources.nvml import gpm, nvlink
 from gisagent.sources.nvml.nvlink import NvLinks
 from gisagent.sources.nvml.processes import ProcessUse
 
@@ -17,6 +18,7 @@ MIB, GIB = 2**20, 2**30
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1_000, monotonic=lambda: clock.now)
     monkeypatch.setattr(nvlink, "time", clock)
+    monkeypatch.setattr(gpm, "time", clock)
     return clock
 
 
@@ -77,3 +79,49 @@ def test_a_card_without_links_is_searched_once_a_minute_and_one_with_links_every
     assert card.states().up == 2
     links[0] = 0
     assert card.states().up == 1
+
+
+@pytest.fixture
+def activity(clock):
+    """``activity(engine, sms)``, in percent: the engine's activity as it is read a second later."""
+    percents = {}
+
+    def answer(request):
+        for slot in request.metrics[: request.numMetrics]:
+            value = percents.get(slot.metricId)
+            slot.nvmlReturn, slot.value = value is None, value or 0
+
+    calls = {
+        "nvmlGpmQueryDeviceSupport": lambda _: SimpleNamespace(isSupportedDevice=1),
+        "nvmlGpmSampleAlloc": pynvml.c_nvmlGpmSample_t,
+        "nvmlGpmSampleGet": lambda *_: None,
+        "nvmlGpmMetricsGet": answer,
+    }
+    card = gpm.Gpm(SimpleNamespace(**{**vars(pynvml), **calls}), None, None, FIELDS)
+    card.read()
+
+    def read(engine, sms):
+        clock.now += 1
+        percents.update({1: engine, 2: sms})
+        return card.read().get("graphics_activity_ratio")
+
+    return read
+
+
+def test_the_engines_activity_keeps_its_own_cadence_while_the_sms_are_steady(activity):
+    assert [activity(engine, 50) for engine in (100, *[75] * 5)] == [*[1] * 5, 0.75]
+
+
+@pytest.mark.parametrize(
+    "sms",
+    [(50, 49), (50, 50.3, 50.6), (0, 0), (None, None)],
+    ids=["a stall", "a drift", "no SM works", "unknown"],
+)
+def test_the_engines_activity_is_read_at_once_if_it_may_have_changed(activity, sms):
+    for each in sms[:-1]:
+        activity(100, each)
+    assert activity(75, sms[-1]) == 0.75
+
+
+def test_the_engines_activity_is_asked_for_again_after_a_failure(activity):
+    assert [activity(engine, 50) for engine in (None, 75)] == [None, 0.75]

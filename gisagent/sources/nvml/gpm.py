@@ -1,5 +1,6 @@
 """GPU performance monitoring (Hopper and later): activity between two samples, without DCGM."""
 
+import math
 import time
 from typing import Any
 
@@ -7,6 +8,10 @@ from gisagent.model.field import Fields, NvmlGpm
 
 # NVML's header asks for more than this between two samples.
 _MIN_SECONDS = 0.1
+# The engine's activity costs 1.5 ms, and all other metrics together 0.1 ms. So while the SMs are
+# as active as they were, it is kept for its row's cadence.
+_ENGINE_ID, _SMS_ID = 1, 2
+_STEADY = 0.01
 
 
 class Gpm:
@@ -16,7 +21,13 @@ class Gpm:
         self._metrics = {n: row.nvml for n, row in fields.items() if isinstance(row.nvml, NvmlGpm)}
         self._nvml, self._card, self._instance = nvml, card, instance
         self._samples: list[Any] = []
-        self._request: Any = None
+        self._requests: dict[tuple[str, ...], Any] = {}
+        by_id = {metric.id: name for name, metric in self._metrics.items()}
+        self._engine, self._sms = by_id.get(_ENGINE_ID, ""), by_id.get(_SMS_ID, "")
+        self._cheap = tuple(name for name in self._metrics if name != self._engine)
+        self._engine_seconds = fields[self._engine].cadence if self._engine else 0
+        # When the engine's activity was last asked for, and the SMs' activity at that time.
+        self._engine_asked = (-math.inf, math.nan)
         self._sampled: float | None = None
         self._values: dict[str, float] = {}
         try:
@@ -29,7 +40,7 @@ class Gpm:
         if self.supported and (self._sampled is None or now - self._sampled > _MIN_SECONDS):
             try:
                 self._sample()
-                self._values = {} if self._sampled is None else self._between_samples()
+                self._values = {} if self._sampled is None else self._between_samples(now)
                 self._sampled = now
             except self._nvml.NVMLError:
                 self._values, self._sampled = {}, None
@@ -45,19 +56,30 @@ class Gpm:
         else:
             nvml.nvmlGpmMigSampleGet(self._card, self._instance, self._samples[1])
 
-    def _between_samples(self) -> dict[str, float]:
-        if self._request is None:
-            self._request = self._nvml.c_nvmlGpmMetricsGet_t()
-            self._request.version = self._nvml.NVML_GPM_METRICS_GET_VERSION
-            self._request.numMetrics = len(self._metrics)
-            for slot, metric in zip(self._request.metrics, self._metrics.values(), strict=False):
-                slot.metricId = metric.id
-        self._request.sample1, self._request.sample2 = self._samples
-        self._nvml.nvmlGpmMetricsGet(self._request)
-        return {
-            name: slot.value * metric.scale
-            for (name, metric), slot in zip(
-                self._metrics.items(), self._request.metrics, strict=False
+    def _between_samples(self, now: float) -> dict[str, float]:
+        values = self._ask(self._cheap) if self._cheap else {}
+        if not self._engine:
+            return values
+        (then, sms_then), sms = self._engine_asked, values.get(self._sms, math.nan)
+        steady = abs(sms - sms_then) < _STEADY * sms and now - then < self._engine_seconds
+        if steady and self._engine in self._values:
+            return values | {self._engine: self._values[self._engine]}
+        self._engine_asked = now, sms
+        return values | self._ask((self._engine,))
+
+    def _ask(self, names: tuple[str, ...]) -> dict[str, float]:
+        if (request := self._requests.get(names)) is None:
+            request = self._requests[names] = self._nvml.c_nvmlGpmMetricsGet_t()
+            request.version, request.numMetrics = (
+                self._nvml.NVML_GPM_METRICS_GET_VERSION,
+                len(names),
             )
+            for name, slot in zip(names, request.metrics, strict=False):
+                slot.metricId = self._metrics[name].id
+        request.sample1, request.sample2 = self._samples
+        self._nvml.nvmlGpmMetricsGet(request)
+        return {
+            name: slot.value * self._metrics[name].scale
+            for name, slot in zip(names, request.metrics, strict=False)
             if slot.nvmlReturn == 0
         }
