@@ -198,9 +198,9 @@ class Recording:
     @property
     def needing_energy_counter(self) -> list[str]:
         """The GPUs whose counter the next round must read."""
-        # They go in step, so that every second round reads them all.
-        awaits = self.awaits_energy_counter
-        return [u for u, totals in self._totals.items() if awaits or not totals.can_skip_energy]
+        due = [uuid for uuid, totals in self._totals.items() if not totals.can_skip_energy]
+        # They go in step, so that there are rounds which read them all.
+        return list(self._totals) if due and self.awaits_energy_counter else due
 
     @property
     def awaits_energy_counter(self) -> bool:

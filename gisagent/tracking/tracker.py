@@ -76,7 +76,7 @@ class JobTracker:
     def plan_round(self) -> set[str]:
         """The cards whose energy counter, which costs 3 ms, the next round can do without.
 
-        Their power stands in for one round. Where processes divide the energy, it is always read.
+        Their power stands in for it. Where processes divide the energy, it is always read.
         """
         if not self._registry.running:
             return self._busy

@@ -1,4 +1,4 @@
-"""Under a job, the daemon reads the costly energy counter in every second round."""
+"""Under a job, the daemon reads the costly energy counter only every few seconds."""
 
 import time
 from types import SimpleNamespace
@@ -35,7 +35,7 @@ def until_spared(daemon, uuid):
     eventually(lambda: not plain_round(daemon, uuid))
 
 
-def test_the_counters_of_a_jobs_cards_are_read_together_in_every_second_round(
+def test_the_counters_of_a_jobs_cards_are_read_together_in_every_fourth_round(
     node, tracking, monkeypatch
 ):
     # However slow this machine is, the counter's own cadence does not come up.
@@ -47,9 +47,17 @@ def test_the_counters_of_a_jobs_cards_are_read_together_in_every_second_round(
     node.simulation.set_load(second, PID + 1, 1, cgroup=slurm(1))
     plain_round(daemon, second)
     until_spared(daemon, second)
-    until_spared(daemon, first)
-    read = [(plain_round(daemon, first), was_read(daemon, second)) for _ in range(6)]
-    assert read == [(True, True), (False, False)] * 3
+    clock = SimpleNamespace(now=time.monotonic(), time=time.time)
+    clock.monotonic = lambda: clock.now
+    monkeypatch.setattr("gisagent.node.node.time", clock)
+
+    def a_second_later():
+        clock.now += 1
+        time.sleep(0.11)  # The counter must move.
+        return plain_round(daemon, first), was_read(daemon, second)
+
+    eventually(lambda: all(a_second_later()))
+    assert [a_second_later() for _ in range(8)] == ([(False, False)] * 3 + [(True, True)]) * 2
 
 
 def test_with_a_long_interval_the_counter_is_read_in_every_round(node, tracking):
@@ -70,7 +78,7 @@ def test_a_record_whose_turn_has_come_waits_for_the_counter(node, tracking, monk
     now = 8
     daemon.tracker.observe(daemon.snapshot)
     assert len(written) == 1
-    assert plain_round(daemon, uuid)
+    eventually(lambda: len(written) == 1 and plain_round(daemon, uuid))
     assert len(written) == 2
 
 

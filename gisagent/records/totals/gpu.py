@@ -34,6 +34,8 @@ from gisagent.records.totals.work import IDLE_BELOW, WorkTotals
 from gisagent.records.totals.xids import XidTotals
 from gisagent.records.work import flops_of
 
+# The power stands in for the energy counter for this long. Any longer would count as a gap.
+_STAND_IN_SECONDS = 3
 # For a card with no slowdown counters, the share of time is sampled from these bits.
 _SLOWDOWN_MASKS = {
     "power": SLOWDOWN_BITS["power"],
@@ -244,8 +246,10 @@ class GpuTotals:
 
     @property
     def can_skip_energy(self) -> bool:
-        """True if the energy is still the counter's, should the card hang after such a round."""
-        return self._follows_energy_counter and self._interval <= SLACK_SECONDS / 2
+        """True if the power may stand in for the counter in the next round."""
+        unread = self._sampled - self._energy.counter.time
+        in_time = unread + self._interval / 2 <= _STAND_IN_SECONDS
+        return self._follows_energy_counter and self._interval <= SLACK_SECONDS / 2 and in_time
 
     @property
     def energy_share(self) -> float | None:
