@@ -21,6 +21,7 @@ from gisagent.stress.worker.builtin import layout, modules, simulated_gpu, unit_
 from gisagent.stress.worker.builtin.arithmetic import BF16, FP8, FP16, FP32, FP64, RANGES, unpack
 from gisagent.stress.worker.builtin.engine import BuiltinEngine
 from gisagent.stress.worker.builtin.findings import Findings
+from gisagent.stress.worker.builtin.memory import MemoryTest
 from gisagent.stress.worker.builtin.schedule import Schedule
 from gisagent.stress.worker.builtin.simulated_gpu import SimulatedGpu
 from gisagent.stress.worker.builtin.unit_test import UnitTest
@@ -288,6 +289,14 @@ def test_each_unit_meets_every_range_in_every_group_of_warps_beside_the_heater()
     assert seen >= set(itertools.product(UNITS, RANGES, range(layout.GROUPS)))
     heated = [{t.routine for t in turn.tasks} for turn in turns[: len(UNITS)]]
     assert {len(routines) for routines in heated if "heater" in routines} == {3}
+
+
+def test_a_new_memory_test_leaves_no_work_queued_for_the_next_tests_time():
+    gpu, calls = SimulatedGpu(SimulatedCard(sms=2)), []
+    gpu.test_memory = lambda *_: calls.append("write")
+    gpu.timed = lambda work: (work(), calls.append("wait"))
+    MemoryTest(gpu, 2**20, 0)
+    assert calls[-2:] == ["write", "wait"]
 
 
 def test_known_answers_meet_every_range_whichever_laps_ask_for_them():

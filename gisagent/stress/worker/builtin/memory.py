@@ -42,8 +42,8 @@ class MemoryTest:
         self._visits = self._wrong_words = self._moved_bytes = 0
         self._seconds = 0.0
         self._faults: list[WrongWord] = []
-        for block in self._blocks:
-            gpu.test_memory(block.address, block.size, self._pass(block, 0))
+        # Waited for, or it would count against the speed of the work that comes next.
+        gpu.timed(self._write_first_pattern)
 
     @property
     def passes(self) -> int:
@@ -76,6 +76,10 @@ class MemoryTest:
     def totals(self) -> MemoryTotals:
         work = self.size, self.passes, self._moved_bytes, self._seconds
         return MemoryTotals(*work, self._wrong_words, tuple(self._faults))
+
+    def _write_first_pattern(self) -> None:
+        for block in self._blocks:
+            self._gpu.test_memory(block.address, block.size, self._pass(block, 0))
 
     def _pass(self, block: Block, number: int) -> Pass:
         chunks, order = block.size // CHUNK_BYTES, _order(number)

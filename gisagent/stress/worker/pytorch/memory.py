@@ -43,8 +43,8 @@ class MemoryTest:
         self.faults: list[WrongWord] = []
         self._device, self._seed = device, seed
         self._columns = torch.arange(ROW_WORDS, device=device.where)
-        for block in self.blocks:
-            self._write(block)
+        # Waited for, or it would count against the speed of the work that comes next.
+        device.timed(self._write_first_pattern)
 
     @property
     def passes(self) -> int:
@@ -86,6 +86,10 @@ class MemoryTest:
             self._note_fault(block, bad_rows)
         block.visits += 1
         self._write(block)
+
+    def _write_first_pattern(self) -> None:
+        for block in self.blocks:
+            self._write(block)
 
     def _write(self, block: Block) -> None:
         pattern, inverted = divmod(block.visits, 2)
