@@ -152,7 +152,7 @@ class Diag:
         events = {history.uuid: history.events for history in past}
 
         def facts(gpu: GpuReport) -> Facts:
-            first, uuid = self._session.first, gpu.parent_uuid or gpu.uuid or ""
+            first, uuid = self._session.first, gpu.card_uuid or ""
             sample, card = first.samples.get(uuid), first.map.find(uuid)
             return Facts(
                 gpu,
@@ -173,7 +173,7 @@ class Diag:
         return replace(report, gpus=tuple(self._judged(facts(gpu)) for gpu in cards))
 
     def _problems(self, gpu: GpuReport) -> list[Problem] | None:
-        names = {gpu.parent_uuid or gpu.uuid, gpu.bus_id} - {None}
+        names = {gpu.card_uuid, gpu.bus_id} - {None}
         card = next((c for c in self._health.gpus if names & {c.uuid, c.bus_id}), None)
         before = card.health.problems if card else ()
         # A test is not judged by an earlier verdict, or no pass could ever end that one.

@@ -50,7 +50,7 @@ def kernel_lines(log: Iterable[tuple[float, str]]) -> tuple[list[str], int]:
 
 def failing_part(report: Report, uuids: Container[str | None]) -> dict[str, Any] | None:
     """What a report says of these cards, if one of them failed in it."""
-    gpus = [gpu for gpu in report.gpus if (gpu.parent_uuid or gpu.uuid) in uuids and _failed(gpu)]
+    gpus = [gpu for gpu in report.gpus if gpu.card_uuid in uuids and _failed(gpu)]
     if not gpus:
         return None
     return {

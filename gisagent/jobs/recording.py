@@ -132,7 +132,7 @@ class Recording:
         pids = {
             process.pid
             for totals in self._totals.values()
-            if (card := snapshot.samples.get(totals.gpu.parent_uuid or totals.gpu.uuid or ""))
+            if (card := snapshot.samples.get(totals.gpu.card_uuid or ""))
             for process in card.processes or ()
         }
         claims = self._identify(sorted(pids)) if self._identify else {}

@@ -48,6 +48,11 @@ class Gpu:
     module_id: int | None = None
 
     @property
+    def card_uuid(self) -> str | None:
+        """Its own UUID, or that of a slice's card."""
+        return self.parent_uuid or self.uuid
+
+    @property
     def profile(self) -> str | None:
         """A slice's shape, such as ``1g.10gb``."""
         _, found, profile = (self.name or "").rpartition("MIG ")

@@ -138,6 +138,11 @@ class Placement:
     # Of a MIG slice. Power, energy, clocks, temperatures and errors are then its card's.
     parent_uuid: str | None = None
 
+    @property
+    def card_uuid(self) -> str | None:
+        """Its own UUID, or that of a slice's card."""
+        return self.parent_uuid or self.uuid
+
 
 @dataclass(frozen=True)
 class GpuReport(Figures, Placement):

@@ -75,7 +75,7 @@ class Snapshot:
 
     def xids_of(self, gpu: Gpu) -> dict[XidKind, int]:
         """The XIDs and SXids that are charged to a card or slice, since the node was opened."""
-        card = gpu.parent_uuid or gpu.uuid or ""
+        card = gpu.card_uuid or ""
         kinds = self.xid_kinds.get(card) or {
             XidKind(code): count for code, count in self.xids.get(card, {}).items()
         }

@@ -85,7 +85,7 @@ def divide(
     first = min((holder.standing for holder in counted), default=0)
     payers = sum(holder.standing == first for holder in counted)
     unclaimed = (sum(weights[pid] for pid in unattributed) if weights else 1.0) / max(payers, 1)
-    card, portions = str(use.gpu.parent_uuid or use.gpu.uuid), []
+    card, portions = str(use.gpu.card_uuid), []
     for holder in holders:
         share = sum(weights.get(pid, 0.0) for pid in holder.pids)
         pays = holder.nested or holder.standing == first

@@ -27,7 +27,7 @@ def total_of(gpus: Sequence[GpuReport]) -> Total:
     # Slices repeat their card's energy and errors, which must count once.
     by_card = defaultdict(list)
     for gpu in gpus:
-        by_card[gpu.parent_uuid or gpu.uuid or (gpu.host, gpu.bus_id)].append(gpu)
+        by_card[gpu.card_uuid or (gpu.host, gpu.bus_id)].append(gpu)
     cards = [combine(parts) for parts in by_card.values()]
     seen = [(gpu, sampled_seconds(gpu)) for gpu in gpus]
     unseen: Counter[str] = Counter()

@@ -187,7 +187,7 @@ class Session:
 
     def _identified(self, gpu: GpuReport) -> GpuReport:
         """By the map from before the load, because a card that fails may tell nothing after it."""
-        card = self.first.map.find(gpu.parent_uuid or gpu.uuid or "")
+        card = self.first.map.find(gpu.card_uuid or "")
         known = Identity.of(card, self.first.map) if card else Identity()
         return replace(
             gpu, serial=known.serial, vbios=known.vbios, driver_version=known.driver_version

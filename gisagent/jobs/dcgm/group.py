@@ -40,7 +40,7 @@ class DcgmGroup:
     ) -> None:
         self._node, self._warn = node, warn
         # DCGM's job statistics know whole cards only.
-        self._uuids = tuple(dict.fromkeys(filter(None, (g.parent_uuid or g.uuid for g in gpus))))
+        self._uuids = tuple(dict.fromkeys(filter(None, (g.card_uuid for g in gpus))))
         self._id = ledger.new_job_id()
         self._name = name or f"gisagent-{printable(job.id)}"
         most = node.settings.dcgm_max_keep

@@ -178,7 +178,7 @@ def _by_health(
     healthy: list[Candidate] = []
     others: list[Candidate] = []
     for each in candidates:
-        card = each.gpu.parent_uuid or each.gpu.uuid
+        card = each.gpu.card_uuid
         health, reason = cards.get(card, (Health("unknown"), why_unknown))
         obstacle = None
         if failures := [p.message for p in health.problems if p.severity == "failure"]:

@@ -28,7 +28,7 @@ class XidTotals:
         self._came: dict[XidKind, Stretch] = {}
 
     def add(self, snapshot: Snapshot, gpu: Gpu) -> None:
-        now, card = snapshot.monotonic, gpu.parent_uuid or gpu.uuid or ""
+        now, card = snapshot.monotonic, gpu.card_uuid or ""
         earlier, self._kinds = self._kinds, snapshot.xids_of(gpu)
         counts = by_code(self._kinds) if card in snapshot.xids else None
         listening = snapshot.listening.get(card) or Listening(-math.inf, now, now)

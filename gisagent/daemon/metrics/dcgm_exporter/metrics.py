@@ -319,7 +319,7 @@ def _devices(number: int, card: Gpu) -> Iterator[tuple[str, tuple[int, Gpu, list
 
 
 def _xid_values(name: str, state: NodeState, gpu: Gpu, now: float) -> Iterator[tuple[Labels, int]]:
-    if (records := state.xids.get(gpu.parent_uuid or gpu.uuid or "")) is None:
+    if (records := state.xids.get(gpu.card_uuid or "")) is None:
         return
     own = {
         kind: record
