@@ -291,6 +291,14 @@ def test_each_unit_meets_every_range_in_every_group_of_warps_beside_the_heater()
     assert {len(routines) for routines in heated if "heater" in routines} == {3}
 
 
+@pytest.mark.parametrize("units", [["fp32", "fp64"], [u for u in UNITS if u != "fp16"]])
+def test_the_units_beside_the_heater_have_equal_shares_of_a_lap(units):
+    schedule = Schedule(units)
+    turns = [turn for turn in map(schedule.turn, range(schedule.lap)) if turn.subject]
+    groups = [task.unit for turn in turns for task in turn.tasks]
+    assert {groups.count(unit) for unit in units if unit != schedule.heater} == {2}
+
+
 def test_a_new_memory_test_leaves_no_work_queued_for_the_next_tests_time():
     gpu, calls = SimulatedGpu(SimulatedCard(sms=2)), []
     gpu.test_memory = lambda *_: calls.append("write")

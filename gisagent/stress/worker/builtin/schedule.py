@@ -60,6 +60,9 @@ class Schedule:
         # Units of one kind draw alike. Spread over the lap, they keep the card's power steady.
         self._units = [unit for start in range(4) for unit in units[start::4]]
         self.heater = next((unit for unit in ("tensor_fp16", "fp32") if unit in units), None)
+        heated = [unit for unit in self._units if self.heater and unit != self.heater]
+        half = len(heated) // 2
+        self._partners = dict(zip(heated, heated[half:] + heated[:half]))
         together = [unit for unit in units if unit != "fp16"]
         self._asked = [together[n : n + GROUPS] for n in range(0, len(together), GROUPS)]
         self._asked += [[BOTH_PIPES]] if "fp16" in units else []
@@ -85,15 +88,14 @@ class Schedule:
         unit = units[position]
         if unit == "fp16" and lap % BOTH_PIPES_LAPS == 0:
             return Turn(seed, unit, [Task(BOTH_PIPES, values)] * GROUPS)
-        partner = units[(position + len(units) // 2) % len(units)]
         # Small operands switch few bits, and draw less power.
         if self.heater == unit:
-            partner, heat = unit, Task(unit, "normal")
+            heat = Task(unit, "normal")
         elif self.heater:
             heat = Task(HEATER if self.heater == ROUTINES[HEATER] else self.heater, "normal")
         else:
-            partner, heat = unit, Task(unit, values)
-        tasks = [heat, heat, Task(unit, values), Task(partner, values)]
+            heat = Task(unit, values)
+        tasks = [heat, heat, Task(unit, values), Task(self._partners.get(unit, unit), values)]
         # The groups take turns, since each thread has its own part of shared memory.
         return Turn(seed, unit, [tasks[(n - lap) % GROUPS] for n in range(GROUPS)])
 

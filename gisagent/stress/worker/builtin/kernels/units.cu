@@ -247,6 +247,7 @@ __device__ void run(const Launch &launch, const Group &group, Injection injectio
                     Random random, const Kept &kept, GroupReport &report, Checksums &checksums) {
     static_assert(U::WIDTH % 2 == 1, "an even number of equal errors would cancel");
     static_assert(U::WIDTH * U::B <= (NAME <= FP32 ? COMMON_WORDS : KEPT_WORDS), "too few operands");
+    static_assert(U::C * sizeof(u32) <= sizeof(kept.c), "too few addends");
     u32 a[U::A], b[U::WIDTH][U::B], c[U::C], d[U::D], bits[U::D] = {}, chain = 0;
     const u32 *right = NAME <= FP32 ? launch.common[NAME] : kept.b;
 #pragma unroll
