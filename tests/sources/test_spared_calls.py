@@ -123,5 +123,13 @@ def test_the_engines_activity_is_read_at_once_if_it_may_have_changed(activity, s
     assert activity(75, sms[-1]) == 0.75
 
 
+def test_the_engines_activity_is_new_in_a_read_at_its_cadence_that_is_a_little_early(
+    activity, clock
+):
+    activity(100, 50)
+    clock.now += 3.95
+    assert activity(75, 50) == 0.75
+
+
 def test_the_engines_activity_is_asked_for_again_after_a_failure(activity):
     assert [activity(engine, 50) for engine in (None, 75)] == [None, 0.75]

@@ -63,6 +63,8 @@ def test_time_without_a_reading_of_utilization_is_held_and_not_measured(node, tr
     eventually(lambda: "1" in run.round() and row().busy_seconds)
     node.simulation.inject("reading", uuid, name="utilization_ratio")
     node.simulation.inject("reading", uuid, name="graphics_activity_ratio")
+    # A steady card keeps that one until its cadence comes up.
+    eventually(lambda: row() and "graphics_activity_ratio" not in run.snapshot.samples[uuid].values)
     before = row()
     after = eventually(lambda: (now := row()).held_seconds > before.held_seconds + 0.5 and now)
     assert after.measured_seconds == before.measured_seconds == pytest.approx(after.busy_seconds)

@@ -25,7 +25,8 @@ class Gpm:
         by_id = {metric.id: name for name, metric in self._metrics.items()}
         self._engine, self._sms = by_id.get(_ENGINE_ID, ""), by_id.get(_SMS_ID, "")
         self._cheap = tuple(name for name in self._metrics if name != self._engine)
-        self._engine_seconds = fields[self._engine].cadence if self._engine else 0
+        # A little less, so that a read at that very cadence is always a new one.
+        self._engine_seconds = 0.9 * fields[self._engine].cadence if self._engine else 0
         # When the engine's activity was last asked for, and the SMs' activity at that time.
         self._engine_asked = (-math.inf, math.nan)
         self._sampled: float | None = None
