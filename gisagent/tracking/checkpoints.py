@@ -22,16 +22,18 @@ class CheckpointSchedule:
         # Each job's next turn, and when it was last written.
         self._times: WeakKeyDictionary[object, tuple[float, float]] = WeakKeyDictionary()
 
+    def has_come(self, job: object, now: float) -> bool:
+        """Whether it is time to write the job."""
+        turn, written = self._times.get(job, (now, now))
+        return now >= turn or now - written >= self._longest
+
     def is_due(self, job: object, now: float) -> bool:
-        """If true, the job counts as written."""
-        if job not in self._times:
-            turn = now + next(self._turns)
-        else:
-            turn, written = self._times[job]
-            if now >= turn:
-                # It keeps its turn however late this is, or the jobs would drift into one round.
-                turn += ((now - turn) // CHECKPOINT_SECONDS + 1) * CHECKPOINT_SECONDS
-            elif now - written < self._longest:
-                return False
+        """The same, and if true, the job counts as written."""
+        if not self.has_come(job, now):
+            return False
+        turn = self._times[job][0] if job in self._times else now + next(self._turns)
+        if now >= turn:
+            # It keeps its turn however late this is, or the jobs would drift into one round.
+            turn += ((now - turn) // CHECKPOINT_SECONDS + 1) * CHECKPOINT_SECONDS
         self._times[job] = turn, now
         return True

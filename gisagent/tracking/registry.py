@@ -124,6 +124,14 @@ class JobRegistry:
     def save_soon(self) -> None:
         self._must_save = True
 
+    def needing_energy_counter(self) -> set[str]:
+        """The GPUs whose counter the next round must read: also for a record that waits for it."""
+        now, needed = time.monotonic(), set[str]()
+        for job in self.running.values():
+            waits = self._checkpoints.has_come(job, now)
+            needed.update(job.recording.uuids if waits else job.recording.needing_energy_counter)
+        return needed
+
     def settle(self) -> None:
         """After each change: write what is due, and forget what has expired."""
         now = time.monotonic()

@@ -80,8 +80,7 @@ class JobTracker:
         """
         if not self._registry.running:
             return self._busy
-        recordings = (job.recording for job in self._registry.running.values())
-        due = {uuid for each in recordings for uuid in each.needing_energy_counter}
+        due = self._registry.needing_energy_counter()
         needed = {gpu.card_uuid for gpu in filter(None, map(self._map.find, due))}
         samples = self._latest.samples if self._latest else {}
         return {

@@ -40,6 +40,8 @@ def test_the_counters_of_a_jobs_cards_are_read_together_in_every_fourth_round(
 ):
     # However slow this machine is, the counter's own cadence does not come up.
     monkeypatch.setattr("gisagent.node.sampler._EARLY", 1e6)
+    # Nor does a record's turn.
+    monkeypatch.setattr(registry, "time", SimpleNamespace(monotonic=lambda: 0, time=time.time))
     first, second = (card.uuid for card in node.cards[:2])
     node.simulation.set_load(first, PID, 1, cgroup=slurm(1))
     daemon = tracking(node)
@@ -78,7 +80,7 @@ def test_a_record_whose_turn_has_come_waits_for_the_counter(node, tracking, monk
     now = 8
     daemon.tracker.observe(daemon.snapshot)
     assert len(written) == 1
-    eventually(lambda: len(written) == 1 and plain_round(daemon, uuid))
+    assert plain_round(daemon, uuid)
     assert len(written) == 2
 
 
@@ -120,3 +122,18 @@ def test_a_jobs_energy_is_the_counters_while_it_runs_and_at_its_end(node, tracki
     counted = daemon.snapshot.samples[uuid].values["energy_joules"] - first
     assert (ended.energy_joules, ended.estimated) == (pytest.approx(counted, abs=0.01), ())
     assert ended.energy_share_joules == pytest.approx(counted, abs=0.01)
+
+
+def test_the_power_that_stands_in_does_not_raise_a_jobs_series(node, tracking):
+    uuid = node.cards[0].uuid
+    node.simulation.set_load(uuid, PID, 1, cgroup=slurm(1))
+    daemon = tracking(node)
+    until_spared(daemon, uuid)
+
+    def growth_in_a_spared_round():
+        (before,) = daemon.tracker.view.jobs[0].gpus
+        time.sleep(0.11)
+        spared = not plain_round(daemon, uuid)
+        return spared and [daemon.tracker.view.jobs[0].gpus[0].energy_joules - before.energy_joules]
+
+    assert eventually(growth_in_a_spared_round) == [0]

@@ -165,8 +165,10 @@ class GpuTotals:
         if restarted and self._energy.counter.counted.seconds:
             self._restart_share_joules, self._share_estimated = joules, True
         self._share_estimated |= self._energy.seconds - timed > self._max_gap
-        measured = self._share_joules - self._restart_share_joules
-        self._highest_share_joules = max(self._highest_share_joules, measured)
+        # The power may have been too high, and a series cannot take that back.
+        if not self.awaits_energy_counter:
+            measured = self._share_joules - self._restart_share_joules
+            self._highest_share_joules = max(self._highest_share_joules, measured)
 
     def _add_gauges(self, now: float, sample: Sample, elapsed: float) -> None:
         values = sample.values
