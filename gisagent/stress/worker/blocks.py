@@ -6,8 +6,8 @@ from typing import Iterator
 
 from .sampling import MIB
 
-# The card idles while the host looks at a block's result, so blocks are large.
-LARGEST_BLOCK_BYTES = 4096 * MIB
+# The card idles while the host launches a block and looks at its result, so blocks are large.
+LARGEST_BLOCK_BYTES = 8192 * MIB
 ALLOCATION_UNIT = 2 * MIB
 
 
