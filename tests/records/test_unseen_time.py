@@ -61,6 +61,19 @@ def test_a_card_that_hangs_before_the_end_is_not_called_healthy_or_free_of_error
     assert "double-bit ECC unknown" in render([report], "text")
 
 
+@pytest.mark.parametrize("last_answer", [8, 9, 11])
+def test_energy_is_the_counters_if_a_card_hangs_while_the_power_stands_in(last_answer):
+    running = recording()
+    for time in range(21):
+        values = steady(time) | {ENERGY: steady(time // 4 * 4)[ENERGY], "power_watts": 500}
+        fresh = frozenset(values.keys() - {ENERGY} if time % 4 else values)
+        answer = values if time <= last_answer else None
+        running.add(snapshot(time, answer, fresh=fresh, processes=OURS))
+    (gpu,) = running.report(complete=True).gpus
+    assert (gpu.energy_joules, gpu.energy_source) == (8 * 300, "counter")
+    assert (gpu.energy_share_joules, gpu.unseen_seconds[ENERGY]) == (8 * 300, 12)
+
+
 def test_an_error_that_was_seen_before_a_hang_still_shows():
     report = record(readings=lambda t: steady(t) | {ECC: 1 + (t > 5)} if t < 15 else None)
     assert (report.total.uncorrectable_ecc_errors, report.total.health.state) == (1, "failure")

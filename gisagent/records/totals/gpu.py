@@ -74,7 +74,7 @@ class GpuTotals:
         self._last_events = 0
         self._recent_memory: float | None = None
         self._energy = Energy(self._max_gap)
-        self._energy_was_read = False
+        self._energy_was_spared = False
         self._share = self._share_joules = self._highest_share_joules = 0.0
         self._restart_share_joules = 0.0
         self._share_estimated = self._shared_by_allocation = False
@@ -215,7 +215,7 @@ class GpuTotals:
             self.measured_seconds += elapsed
 
     def _add_counters(self, now: float, sample: Sample, late: bool) -> None:
-        self._energy_was_read = ENERGY in sample.fresh
+        self._energy_was_spared = ENERGY in sample.values and ENERGY not in sample.fresh
         for name in sample.fresh & sample.values.keys():
             if (row := self._fields[name]).totalling == "growth":
                 counter, reading = (
@@ -244,7 +244,12 @@ class GpuTotals:
     @property
     def awaits_energy_counter(self) -> bool:
         """True if the power stood in for the counter in the latest round."""
-        return self._follows_energy_counter and not self._energy_was_read
+        return self._follows_energy_counter and self._energy_was_spared
+
+    @property
+    def _silent_while_spared(self) -> bool:
+        """True if the card stopped answering before the counter could replace the power."""
+        return self._energy.follows_counter and self._energy_was_spared and not self._closing
 
     @property
     def can_skip_energy(self) -> bool:
@@ -286,8 +291,8 @@ class GpuTotals:
         estimated |= set() if exact else {XIDS}
         growth = {name: sum(row.growth for row in rows) for name, rows in stretches.items()}
         if joules := growth.get(ENERGY):
-            read_again = running and self._follows_energy_counter
-            figures["energy_source"] = self._energy.source(self._interval, read_again=read_again)
+            spared = (running and self._follows_energy_counter) or self._silent_while_spared
+            figures["energy_source"] = self._energy.source(self._interval, only_spared=spared)
             if ENERGY in estimated and figures["energy_source"] == "counter":
                 figures["energy_source"] = "mixed"
         if joules is not None and self.energy_share is not None:
@@ -338,7 +343,7 @@ class GpuTotals:
         """When each counted figure was observed up to ``end``, and which are estimates."""
         rows = {SAMPLES: self._samples.rows}
         if self._energy.seconds or ENERGY in self._missing:
-            rows[ENERGY] = self._energy.rows
+            rows[ENERGY] = self._energy.rows(to_last_count=self._silent_while_spared)
         if self._xids.supported:
             rows[XIDS] = _closed(self._xids.heard.rows, -math.inf, end)
         for name in self._missing:

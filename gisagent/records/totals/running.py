@@ -214,20 +214,21 @@ class Energy:
     def joules(self) -> float:
         return self.counter.counted.growth + self._integrated.growth + self._pending.growth
 
-    @property
-    def rows(self) -> list[Stretch]:
-        rows = (*self.counter.counted.rows, *self._integrated.rows, *self._pending.rows)
+    def rows(self, *, to_last_count: bool) -> list[Stretch]:
+        """``to_last_count``: without the power since the counter last moved."""
+        pending = () if to_last_count else self._pending.rows
+        rows = (*self.counter.counted.rows, *self._integrated.rows, *pending)
         return sorted(rows, key=lambda row: (row.start_seconds, row.end_seconds))
 
     def source(
-        self, interval: float, *, read_again: bool
+        self, interval: float, *, only_spared: bool
     ) -> Literal["counter", "integrated", "mixed"] | None:
-        """``read_again``: the counter's next reading is still to come."""
+        """``only_spared``: the power since its last reading will be replaced, or is left out."""
         if not self.counter.counted.seconds:
             return "integrated" if self.seconds else None
         # A job that the daemon finds has its first counter reading one interval later.
         late = self._integrated.seconds > interval + SLACK_SECONDS / 2
-        stopped = self._pending.seconds > SLACK_SECONDS and not read_again
+        stopped = self._pending.seconds > SLACK_SECONDS and not only_spared
         return "mixed" if self._broken or late or stopped else "counter"
 
 
