@@ -28,7 +28,7 @@ class CheckpointSchedule:
         return now >= turn or now - written >= self._longest
 
     def is_due(self, job: object, now: float) -> bool:
-        """The same, and if true, the job counts as written."""
+        """Like `has_come`, but if true, the job counts as written."""
         if not self.has_come(job, now):
             return False
         turn = self._times[job][0] if job in self._times else now + next(self._turns)

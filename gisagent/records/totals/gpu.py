@@ -124,7 +124,7 @@ class GpuTotals:
         ``host``: the host's readings. With None, as in a stress run, no work is explained.
         """
         now, uuid = snapshot.monotonic, self.gpu.uuid or ""
-        card_uuid = self.gpu.parent_uuid or uuid
+        card_uuid = self.gpu.card_uuid or ""
         whole = sample = snapshot.samples.get(card_uuid)
         if whole and self.gpu.parent_uuid:
             sample = _of_slice(whole, snapshot.samples.get(uuid), self._fields)

@@ -71,10 +71,8 @@ class Gpm:
     def _ask(self, names: tuple[str, ...]) -> dict[str, float]:
         if (request := self._requests.get(names)) is None:
             request = self._requests[names] = self._nvml.c_nvmlGpmMetricsGet_t()
-            request.version, request.numMetrics = (
-                self._nvml.NVML_GPM_METRICS_GET_VERSION,
-                len(names),
-            )
+            request.version = self._nvml.NVML_GPM_METRICS_GET_VERSION
+            request.numMetrics = len(names)
             for name, slot in zip(names, request.metrics, strict=False):
                 slot.metricId = self._metrics[name].id
         request.sample1, request.sample2 = self._samples
